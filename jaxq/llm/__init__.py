@@ -1,0 +1,9 @@
+"""Llama-family language models on quantized weights. Needs the `llm` extra.
+
+model = llm.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="int4")
+model.generate("The capital of France is", max_tokens=20)
+"""
+
+from jaxq.llm.model import Model, load
+
+__all__ = ["Model", "load"]

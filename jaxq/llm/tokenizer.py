@@ -1,0 +1,35 @@
+"""Text to token ids and back, with either the 0.x or the 1.x API of `tokenizers`."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxq.llm.extra import require
+from jaxq.llm.files import read_json
+
+TOKENIZER_FILE = "tokenizer.json"
+
+
+class Tokenizer:
+    def __init__(self, path: Path) -> None:
+        tokenizers = require("tokenizers")
+        # Padding or truncation left over from training would silently change a prompt.
+        fields = read_json(path) | {"padding": None, "truncation": None}
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(fields))
+            # tokenizers 1.0 moved encode and decode to a compiled object.
+            self._codec = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        except Exception as error:  # tokenizers 0.x raises nothing more specific.
+            raise ValueError(f"{path} is not a valid tokenizer ({error}); replace it") from error
+
+    def encode(self, text: str) -> list[int]:
+        """Includes the special tokens that the tokenizer adds, such as a beginning of sequence."""
+        return list(self._codec.encode(text).ids)
+
+    def decode(self, tokens: Sequence[int], *, after: Sequence[int] = ()) -> str:
+        """The text that `tokens` add to the tokens in `after`, without special tokens."""
+        # Decoded alone, a continuation would lose its leading space to SentencePiece's decoder.
+        before: str = self._codec.decode(list(after))
+        whole: str = self._codec.decode([*after, *tokens])
+        return whole[len(os.path.commonprefix([before, whole])) :]

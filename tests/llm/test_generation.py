@@ -1,0 +1,71 @@
+"""Greedy generation through the cache, against whole forward passes."""
+
+import logging
+
+import jax
+import numpy as np
+import pytest
+
+from jaxq import llm
+
+PROMPT = [5, 17, 42]
+
+
+def reference_continuation(llama, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(llama.logits(tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+@pytest.mark.parametrize(("length", "count"), [(1, 8), (3, 0), (17, 8), (100, 28), (270, 30)])
+def test_cache_agrees_with_the_full_forward_pass(llama, length, count):
+    prompt = np.random.default_rng(length).integers(96, size=length).tolist()
+    generated = llm.load(llama.save()).generate_tokens(prompt, count)
+    assert len(generated) == count
+    assert generated == llama.logits(prompt + generated)[length - 1 : -1].argmax(1).tolist()
+
+
+def test_quantized_cache_agrees_with_the_full_forward_pass(llama):
+    model = llm.load(llama.save(), "int4", activations=None)
+    generated = model.generate_tokens(PROMPT, 10)
+    assert generated == model.logits(PROMPT + generated)[2:-1].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_stops_before_the_end_of_sequence_token(llama, file):
+    expected = reference_continuation(llama, PROMPT, 8)
+    stop = expected[4]
+    llama.config["eos_token_id"] = stop if file == "config.json" else PROMPT[-1]
+    folder = llama.save()
+    if file == "generation_config.json":
+        llama.write_json(file, {"eos_token_id": [PROMPT[-1], stop]})
+    model = llm.load(folder)
+    assert model.generate_tokens(PROMPT, 8) == expected[:4]
+    assert model.generate_tokens(PROMPT, 8, stop_tokens=()) == expected
+    assert model.generate_tokens(PROMPT, 8, stop_tokens=expected[:1]) == []
+
+
+def test_text_is_the_continuation_with_its_leading_space(llama):
+    expected = "".join(f" w{token}" for token in reference_continuation(llama, PROMPT, 5))
+    assert llm.load(llama.save()).generate("w5 w17 w42", max_tokens=5) == expected
+
+
+def test_truncation_saved_with_the_tokenizer_is_ignored(llama):
+    llama.tokenizer["truncation"] = {
+        "max_length": 2,
+        "strategy": "LongestFirst",
+        "direction": "Right",
+        "stride": 0,
+    }
+    assert llm.load(llama.save()).tokenizer.encode("w5 w17 w42") == PROMPT
+
+
+def test_a_new_length_in_the_same_bucket_compiles_nothing(make_llama, caplog):
+    model = llm.load(make_llama(rope_theta=123.0).save())  # A config that no other test compiles.
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        model.generate_tokens(PROMPT, 4)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        model.generate_tokens(PROMPT * 4, 50, stop_tokens=[1, 2])
+        assert "Compiling" not in caplog.text

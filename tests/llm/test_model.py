@@ -1,0 +1,67 @@
+"""The arguments that a model accepts and refuses."""
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxq import llm
+
+
+@pytest.fixture
+def model(llama):
+    return llm.load(llama.save())
+
+
+def test_tokens_may_be_any_integer_sequence(model):
+    kinds = [[3, 95], (3, 95), np.array([3, 95], np.uint8), jnp.array([3, 95])]
+    chex.assert_trees_all_equal(*(model.logits(tokens) for tokens in kinds))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "error", "message"),
+    [
+        ([], ValueError, "is empty"),
+        ([1, 96], ValueError, "holds the id 96, outside the vocabulary of 0 to 95"),
+        ([-1], ValueError, "holds the id -1"),
+        ([2**32 + 1], ValueError, "holds the id 4294967297"),
+        ([[1, 2]], ValueError, r"has shape \(1, 2\)"),
+        ([1.0], TypeError, "has dtype float64"),
+        ([True], TypeError, "has dtype bool"),
+        ("w1", TypeError, "has dtype .*encode"),
+        ([1] * 301, ValueError, "has 301 .* context of 300"),
+    ],
+)
+def test_bad_tokens(model, tokens, error, message):
+    with pytest.raises(error, match=f"tokens {message}"):
+        model.logits(tokens)
+    with pytest.raises(error, match=f"prompt {message}"):
+        model.generate_tokens(tokens)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "max_tokens", "error", "message"),
+    [
+        ("", 5, ValueError, "prompt is empty"),
+        ([1, 2], 5, TypeError, "prompt is a list"),
+        ("w1", -1, ValueError, "max_tokens is -1"),
+        ("w1", 2.5, TypeError, "max_tokens is 2.5"),
+        ("w1 w2", 299, ValueError, "2 tokens and max_tokens is 299.* context of 300"),
+    ],
+)
+def test_bad_arguments_to_generate(model, prompt, max_tokens, error, message):
+    with pytest.raises(error, match=message):
+        model.generate(prompt, max_tokens)
+
+
+def test_stop_tokens_must_be_ids(model):
+    with pytest.raises(TypeError, match="stop_tokens has dtype"):
+        model.generate_tokens([1], stop_tokens=["w2"])
+
+
+def test_only_text_needs_a_tokenizer(llama):
+    (llama.save() / "tokenizer.json").unlink()
+    model = llm.load(llama.folder)
+    assert len(model.generate_tokens([1], 3)) == 3
+    with pytest.raises(FileNotFoundError, match=r"no tokenizer\.json"):
+        model.generate("w1")
