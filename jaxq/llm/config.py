@@ -53,7 +53,8 @@ class Config:
 
 def read_config(folder: Path) -> Config:
     """Optional fields take transformers' defaults. Unsupported ones are refused by name."""
-    fields = _without_nulls(read_json(folder / CONFIG_FILE))
+    written = read_json(folder / CONFIG_FILE)
+    fields = _without_nulls(written)
     if "model_type" not in fields:
         raise ValueError(f'{CONFIG_FILE}: model_type is missing; a Llama model has "llama" there')
     for name, value in fields.items():
@@ -80,7 +81,7 @@ def read_config(folder: Path) -> Config:
         kv_heads=kv_heads,
         head_width=head_width,
         context=_size(fields, "max_position_embeddings", 2048),
-        norm_epsilon=_number(fields, "rms_norm_eps", 1e-6),
+        norm_epsilon=_number(written, "rms_norm_eps", 1e-6),  # transformers never writes null.
         rope_theta=_rope_theta(fields),
         tied_embedding=tied_embedding,
         stop_tokens=_stop_tokens(fields, folder / GENERATION_FILE),
@@ -133,7 +134,7 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _invalid(name: str, value: object, expected: str, file: str = CONFIG_FILE) -> ValueError:
-    found = "missing" if value is None else json.dumps(value)
+    found = "missing or null" if value is None else json.dumps(value)
     return ValueError(f"{file}: {name} is {found}; it must be {expected}")
 
 

@@ -3,7 +3,7 @@
 import numbers
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,10 @@ from jaxq.llm.files import ModelFiles
 from jaxq.llm.generation import Tokens, greedy_tokens, sequence_logits
 from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxq.llm.weights import Matrix, Weights, read_weights
+
+if TYPE_CHECKING:
+    from jaxq.formats import FormatLike
+    from jaxq.quantization import GroupSize
 
 
 class Model:
@@ -116,9 +120,9 @@ class Model:
 
 def load(
     source: str | os.PathLike[str],
-    format: Any = None,
+    format: "FormatLike | None" = None,
     *,
-    group_size: Any = None,
+    group_size: "GroupSize | None" = None,
     activations: Activations = "int8",
 ) -> Model:
     """Loads a Llama model, quantizing each matrix as it is read.

@@ -1,7 +1,6 @@
 """Text to token ids and back, with either the 0.x or the 1.x API of `tokenizers`."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -32,4 +31,6 @@ class Tokenizer:
         # Decoded alone, a continuation would lose its leading space to SentencePiece's decoder.
         before: str = self._codec.decode(list(after))
         whole: str = self._codec.decode([*after, *tokens])
-        return whole[len(os.path.commonprefix([before, whole])) :]
+        if whole.startswith(before):
+            return whole[len(before) :]
+        return str(self._codec.decode(list(tokens)))  # The two share a character's bytes.

@@ -11,7 +11,7 @@ import jaxq
 from jaxq.llm.checkpoint import Checkpoint
 from jaxq.llm.config import Config
 
-Matrix: TypeAlias = "jax.Array | jaxq.QuantizedTensor"  # Always [out, in].
+Matrix: TypeAlias = jax.Array | jaxq.QuantizedTensor  # Always [out, in].
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -32,7 +32,7 @@ class Weights(NamedTuple):
     embedding: Matrix
     layers: list[Layer]  # Not stacked: scan would copy each layer's weights out of the stack.
     final_norm: jax.Array
-    head: "Matrix | None"  # None where the embedding is the head too.
+    head: Matrix | None  # None where the embedding is the head too.
 
 
 def read_weights(
@@ -50,9 +50,7 @@ def read_weights(
         parts = (checkpoint.read(name, (rows, columns)) for name, rows in rows_by_name.items())
         converted = convert(jnp.asarray(np.concatenate(list(parts))))
         # Without the wait, float matrices would pile up behind JAX's asynchronous dispatch.
-        for leaf in jax.tree.leaves(converted):
-            leaf.block_until_ready()
-        return converted
+        return jax.block_until_ready(converted)
 
     def layer(prefix: str) -> Layer:
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"

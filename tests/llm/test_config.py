@@ -25,6 +25,7 @@ from jaxq import llm
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"head_dim": 15}, "head_dim is 15"),
+        ({"rms_norm_eps": None}, "rms_norm_eps is missing or null"),
         ({"rope_theta": -1}, "rope_theta is -1"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings .* true or false"),
         ({"eos_token_id": "</s>"}, "eos_token_id .* a token id"),
@@ -42,10 +43,11 @@ def test_rope_parameters_of_transformers_5(llama):
     assert llm.load(llama.save()).config.rope_theta == 777
 
 
-def test_null_fields_take_the_defaults_of_transformers(make_llama):
+def test_unset_fields_take_the_defaults_of_transformers(make_llama):
     llama = make_llama(num_key_value_heads=4)
-    optional = ["num_key_value_heads", "head_dim", "rope_theta", "rope_scaling", "rms_norm_eps"]
+    optional = ["num_key_value_heads", "head_dim", "rope_theta", "rope_scaling"]
     llama.config |= dict.fromkeys(optional)
+    del llama.config["rms_norm_eps"]
     config = llm.load(llama.save()).config
     assert (config.kv_heads, config.head_width) == (4, 16)
     assert (config.rope_theta, config.norm_epsilon) == (10_000, 1e-6)
