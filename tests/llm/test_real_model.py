@@ -33,4 +33,6 @@ def test_float32_matches_transformers():
 
 
 def test_int4_knows_the_capital_of_france():
-    assert "Paris" in llm.load(MODEL, format="int4").generate(PROMPT)
+    # Asked in the model's chat format. After the bare PROMPT even float32 gives Paris only 47%.
+    chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    assert "Paris" in llm.load(MODEL, format="int4").generate(chat)
