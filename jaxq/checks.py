@@ -1,0 +1,98 @@
+"""Checks on what callers pass in. Values are checked when they are known, so not under `jit`."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxq.formats import FloatFormat, Format
+
+AnyArray = jax.Array | np.ndarray[Any, Any]
+
+
+def is_concrete(*arrays: object) -> bool:
+    return not any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
+def as_array(x: Any) -> AnyArray:
+    """`x` as an array. What is on the host stays there, so that 64-bit values are still whole."""
+    if isinstance(x, jax.Array):
+        return x
+    return np.asarray(x) if is_concrete(*jax.tree.leaves(x)) else jnp.asarray(x)
+
+
+def to_device(x: AnyArray) -> jax.Array:
+    """`x` as a JAX array. Host memory is copied first: JAX may read it after the call returns."""
+    return x if isinstance(x, jax.Array) else jnp.asarray(np.array(x, order="C"))
+
+
+def real_array(x: Any, name: str) -> jax.Array:
+    x = as_array(x)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+        raise TypeError(f"{name} has dtype {x.dtype}, but must hold real numbers; pass floats")
+    return to_device(x)
+
+
+def integer_array(x: Any, name: str, format: Format) -> AnyArray:
+    """`x` as integers of at least 8 bits. An array of the format's own dtype gives its bits."""
+    x = as_array(x)
+    if isinstance(format, FloatFormat) and x.dtype.name == format.name:
+        return x.view(np.uint8) if format.bits == 8 else np.asarray(x).view(np.uint8)
+    if x.size and not (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool):
+        raise TypeError(
+            f"{name} has dtype {x.dtype}, but {format.name} codes are integers; "
+            "use jaxq.quantize or jaxq.encode to turn values into codes"
+        )
+    return x if x.dtype.kind in "iu" else x.astype(np.int8)
+
+
+def code_range(format: Format) -> tuple[int, int]:
+    """The lowest and highest code. A float's code is its bit pattern."""
+    if isinstance(format, FloatFormat):
+        return 0, (1 << format.bits) - 1
+    return format.min, format.max
+
+
+def code_array(x: Any, name: str, format: Format) -> jax.Array:
+    """`x` as an array of codes that `format` has."""
+    x = integer_array(x, name, format)
+    low, high = code_range(format)
+    if is_concrete(x) and x.size:
+        with jax.ensure_compile_time_eval():
+            least, most = int(x.min()), int(x.max())
+        if least < low or most > high:
+            raise ValueError(
+                f"{name} range from {least} to {most}, but {format.name} codes range from {low} "
+                f"to {high}; check the format and whether the codes are signed"
+            )
+    return to_device(x)
+
+
+def finite(x: jax.Array, name: str) -> None:
+    if is_concrete(x) and (bad := np.argwhere(~np.isfinite(values := np.asarray(x)))).shape[0]:
+        index = tuple(bad[0].tolist())
+        raise ValueError(
+            f"{name} must be finite, but holds {len(bad)} NaN or Inf value(s), the first "
+            f"{values[index]} at index {index}; replace them, for example with jnp.nan_to_num"
+        )
+
+
+def float_dtype(dtype: DTypeLike, name: str) -> np.dtype[Any]:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{name}={np.dtype(dtype)} is not a float type; use one such as float32")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def integer(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r} is not an integer; pass an int")
+    return operator.index(value)
+
+
+def choice(value: object, name: str, options: Collection[object]) -> None:
+    if value not in options:
+        raise ValueError(f"{name}={value!r} is unknown; use {' or '.join(map(repr, options))}")

@@ -1,0 +1,119 @@
+"""Choosing each group's scale and offset.
+
+Groups are float32 arrays whose members lie along `axis`. Results keep that axis, with size 1.
+"""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq.formats import FloatFormat, Format
+from jaxq.grid import Grid, apply_grid, field_values, to_fields
+from jaxq.rounding import divide, round_magnitude
+
+Method = Literal["minmax", "percentile", "mse"]
+
+# The search tries these shares of a group's range, then these multiples of the best one.
+_COARSE_SHARES = np.float32(0.9) ** np.arange(1, 15, dtype=np.float32)
+_FINE_FACTORS = np.float32(1 + 0.0125 * np.array([*range(-6, 0), *range(1, 9)]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    method: Method
+    percentile: float
+    scale_dtype: np.dtype[Any]
+
+
+def fit_grid(
+    groups: jax.Array, axis: int, format: Format, fit: Fit, zero_point: jax.Array | None
+) -> Grid:
+    """Fit a grid to each group. Scale and offset are values of `fit.scale_dtype`, in float32."""
+    low, high = groups.min(axis, keepdims=True), groups.max(axis, keepdims=True)
+    if fit.method == "percentile" and format.signed:
+        limit = _percentile(jnp.abs(groups), axis, fit.percentile)
+        low, high = jnp.clip(low, -limit, limit), jnp.clip(high, -limit, limit)
+    elif fit.method == "percentile":
+        low = -_percentile(-groups, axis, fit.percentile)
+        high = _percentile(groups, axis, fit.percentile)
+    if fit.method != "mse":
+        return _cover(low, high, format, fit.scale_dtype, zero_point)
+
+    centre = 0.0 if format.signed or zero_point is not None else low / 2 + high / 2
+    magnitude = jnp.maximum(-low, high)
+
+    def shrunk(share: jax.Array) -> Grid:
+        ends = (end + (share - 1) * (end - centre) for end in (low, high))
+        return _cover(next(ends), next(ends), format, fit.scale_dtype, zero_point)
+
+    def error(share: jax.Array) -> jax.Array:
+        grid = shrunk(share)
+        rounded = apply_grid(field_values(to_fields(groups, grid, format), format), grid)
+        # Relative to the group's size, so that squares neither overflow nor vanish.
+        squares = jnp.square(divide(rounded - groups, magnitude))
+        return lax.optimization_barrier(squares).sum(axis, keepdims=True)
+
+    def search(best: tuple[jax.Array, jax.Array], factors: Any) -> tuple[jax.Array, jax.Array]:
+        start = best[0]
+
+        def keep_better(best: tuple[jax.Array, jax.Array], factor: jax.Array) -> Any:
+            candidate = (start * factor, error(start * factor))
+            better = candidate[1] < best[1]
+            return jax.tree.map(lambda new, old: jnp.where(better, new, old), candidate, best), None
+
+        return lax.scan(keep_better, best, factors)[0]
+
+    whole = jnp.ones_like(low)
+    share, _ = search(search((whole, error(whole)), _COARSE_SHARES), _FINE_FACTORS)
+    return shrunk(share)
+
+
+def _cover(
+    low: jax.Array,
+    high: jax.Array,
+    format: Format,
+    dtype: np.dtype[Any],
+    zero_point: jax.Array | None,
+) -> Grid:
+    """The grid that brings everything from `low` to `high` within half a step of a code."""
+
+    def at_least(scale: jax.Array) -> jax.Array:
+        # A quotient may have been flushed to zero; only a group of zeros gets a zero scale.
+        scale = jnp.maximum(scale, np.finfo(np.float32).tiny)
+        return jnp.where((low == 0) & (high == 0), 0, round_magnitude(scale, dtype, up=True))
+
+    if zero_point is not None:
+        zero = zero_point.astype(jnp.float32)
+        scale = jnp.maximum(divide(high, format.max - zero), divide(low, format.min - zero))
+        return Grid(at_least(scale), zero_point, None)
+    if not format.signed:
+        offset = round_magnitude(low, dtype, up=low < 0)
+        scale = 2 * divide(high / 2 - offset / 2, format.max)
+        # Even a constant group gets a step, so that its offset can be stated as a zero point.
+        return Grid(at_least(jnp.maximum(scale, jnp.abs(offset) * 2.0**-24)), None, offset)
+    largest = jnp.maximum(-low, high)
+    if isinstance(format, FloatFormat) or format.bits == 8:
+        return Grid(at_least(divide(largest, format.max)), None, None)
+    # A signed scale puts the largest value on the lowest code, which has no positive twin. At 8
+    # bits that would gain under 1%, and scales stay positive as other libraries expect.
+    opposite = jnp.minimum(-low, high)
+    scale = round_magnitude(largest / -format.min, dtype)
+    needed = jnp.maximum(divide(opposite, format.max + 0.5), divide(largest, 0.5 - format.min))
+    scale = jnp.maximum(scale, at_least(needed))
+    return Grid(jnp.where(high > -low, -scale, scale), None, None)
+
+
+def _percentile(groups: jax.Array, axis: int, percentile: float) -> jax.Array:
+    """NumPy's linear percentile. It finds only the values above it, as XLA sorts slowly on CPUs."""
+    rank, weight = divmod((groups.shape[axis] - 1) * (1 - percentile / 100), 1)
+    count = min(int(rank) + 2, groups.shape[axis])
+    members_last = jnp.moveaxis(groups, axis, -1)
+    top = lax.optimization_barrier(lax.top_k(members_last.reshape(-1, groups.shape[axis]), count))[
+        0
+    ]
+    value = top[:, int(rank)] * (1 - weight) + top[:, -1] * weight
+    return jnp.expand_dims(value.reshape(members_last.shape[:-1]), axis)

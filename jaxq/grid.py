@@ -1,0 +1,55 @@
+"""From numbers to fields and back, given each group's scale and zero point."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxq import minifloat
+from jaxq.formats import FloatFormat, Format
+from jaxq.rounding import Rounding, divide, round_to_integer
+
+
+class Grid(NamedTuple):
+    """Where each group's codes lie on the number line: `scale * (code - zero_point) + offset`."""
+
+    scale: jax.Array
+    zero_point: jax.Array | None
+    offset: jax.Array | None
+
+
+def field_values(fields: jax.Array, format: Format) -> jax.Array:
+    """The float32 numbers that int32 `fields` mean before scaling."""
+    if isinstance(format, FloatFormat):
+        return minifloat.finite_values(fields, format)
+    return (fields + format.min).astype(jnp.float32)
+
+
+def apply_grid(values: jax.Array, grid: Grid) -> jax.Array:
+    """Scale the result of `field_values`, in float32."""
+    scale, zero_point, offset = jax.tree.map(lambda part: part.astype(jnp.float32), grid)
+    scaled = scale * (values if zero_point is None else values - zero_point)
+    return scaled if offset is None else scaled + offset
+
+
+def to_fields(
+    x: jax.Array,
+    grid: Grid,
+    format: Format,
+    rounding: Rounding = "even",
+    key: jax.Array | None = None,
+) -> jax.Array:
+    """Round `x` to the grid, saturating, and return int32 fields."""
+    if grid.offset is not None:
+        x -= grid.offset.astype(jnp.float32)
+    steps = divide(x, grid.scale.astype(jnp.float32))
+    if isinstance(format, FloatFormat):
+        steps = jnp.clip(steps, format.min, format.max)
+        return minifloat.to_codes(steps, format, True, rounding, key).astype(jnp.int32)
+    if grid.zero_point is None:
+        codes = round_to_integer(steps, rounding, key)
+    else:
+        # The whole part is added after rounding, so that ties fall as they do in ONNX.
+        fraction, whole = jnp.modf(grid.zero_point.astype(jnp.float32))
+        codes = round_to_integer(steps + fraction, rounding, key) + whole
+    return jnp.clip(codes, format.min, format.max).astype(jnp.int32) - format.min

@@ -1,0 +1,5 @@
+"""Products of activations `[M, K]` and one packed matrix, none of which builds the float matrix.
+
+`strategy` picks among the kernels, and `primitive` makes them one operation that `vmap` and `grad`
+understand. A kernel's `q` is a matrix with its packed axis first, as it is stored.
+"""

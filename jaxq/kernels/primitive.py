@@ -1,0 +1,107 @@
+"""The fused dequant-dot as a JAX primitive.
+
+The kernel is chosen when lowering, after every `vmap` has been folded into the rows and the
+platform is known. The product is linear in x, and its transpose is the product with `q.mT`, so
+derivatives of any order run on the same kernels and keep only the packed weight.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxq.kernels.strategy import Activations, matmul
+from jaxq.tensor import QuantizedTensor
+
+dequant_dot_p = Primitive("dequant_dot")
+
+
+def dequant_dot(x: jax.Array, q: QuantizedTensor, activations: Activations = None) -> jax.Array:
+    """`[*stack, *rows, K] @ [*stack, K, N]`, for a `q` whose packed axis is -2."""
+    leaves, structure = jax.tree.flatten(q)
+    return dequant_dot_p.bind(x, *leaves, structure=structure, activations=activations)
+
+
+def _compute(
+    x: jax.Array, *leaves: jax.Array, structure: Any, activations: Activations, platform: str
+) -> jax.Array:
+    q = structure.unflatten(leaves)
+    stack, (depth, columns) = q.shape[:-2], q.shape[-2:]
+    kernel = functools.partial(matmul, activations=activations, platform=platform)
+    rows = x.reshape(*stack, math.prod(x.shape[len(stack) : -1]), depth)
+    if stack:
+        flat = jax.tree.map(lambda a: lax.collapse(a, 0, len(stack)), (rows, q))
+        product = lax.map(lambda pair: kernel(*pair), flat)
+    else:
+        product = kernel(rows, q)
+    return product.reshape(*x.shape[:-1], columns)
+
+
+def _result_type(x: Any, *leaves: Any, structure: Any, activations: Activations) -> Any:
+    shape = (*x.shape[:-1], structure.unflatten(leaves).shape[-1])
+    return x.update(shape=shape, weak_type=False)
+
+
+def _batch(
+    args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int]:
+    x, *leaves = args
+    if all(axis is None for axis in axes[1:]):
+        assert axes[0] is not None
+        first_row_axis = leaves[0].ndim - 2
+        x = jnp.moveaxis(x, axes[0], first_row_axis)
+        return dequant_dot_p.bind(x, *leaves, **params), first_row_axis
+    pairs = list(zip(args, axes, strict=True))
+    size = next(arg.shape[axis] for arg, axis in pairs if axis is not None)
+    stacked = [batching.bdim_at_front(arg, axis, size) for arg, axis in pairs]
+    return dequant_dot_p.bind(*stacked, **params), 0
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+) -> tuple[jax.Array, Any]:
+    (x, *leaves), (x_dot, *leaf_dots) = primals, tangents
+    exact = {**params, "activations": None}  # Gradients pass straight through rounding.
+    terms = []
+    if not isinstance(x_dot, ad.Zero):
+        terms.append(dequant_dot_p.bind(x_dot, *leaves, **exact))
+    if not all(isinstance(dot, ad.Zero) for dot in leaf_dots):
+        # Scales are being trained. JAX differentiates the tiled kernel itself.
+        tiled = functools.partial(_compute, x, **exact, platform="any")
+        terms.append(jax.jvp(tiled, leaves, [ad.instantiate_zeros(dot) for dot in leaf_dots])[1])
+    return dequant_dot_p.bind(*primals, **params), functools.reduce(jnp.add, terms)
+
+
+def _transpose(
+    cotangent: Any, x: Any, *leaves: jax.Array, structure: Any, activations: Activations
+) -> list[Any]:
+    x_bar = dequant_dot(ad.instantiate_zeros(cotangent), structure.unflatten(leaves).mT)
+    return [x_bar, *[None] * len(leaves)]
+
+
+@functools.cache
+def _compiled(structure: Any, activations: Activations) -> Any:
+    return jax.jit(
+        functools.partial(dequant_dot_p.bind, structure=structure, activations=activations)
+    )
+
+
+def _run(*args: jax.Array, **params: Any) -> jax.Array:
+    with jax.disable_jit(False):
+        return _compiled(**params)(*args)
+
+
+dequant_dot_p.def_impl(_run)
+dequant_dot_p.def_abstract_eval(_result_type)
+batching.primitive_batchers[dequant_dot_p] = _batch
+ad.primitive_jvps[dequant_dot_p] = _jvp
+ad.primitive_transposes[dequant_dot_p] = _transpose
+for _platform in ("cpu", None):
+    _kernel = functools.partial(_compute, platform=_platform or "any")
+    mlir.register_lowering(dequant_dot_p, mlir.lower_fun(_kernel, False), platform=_platform)

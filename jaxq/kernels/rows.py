@@ -1,0 +1,192 @@
+"""A few rows on a CPU: unpack and multiply in one loop, which XLA vectorizes along N.
+
+XLA never fuses unpacking into a dot, and leaves a fused reduction scalar. It does vectorize an
+elementwise expression. So each block of codes is unrolled in Python into one partial sum, and the
+partial sums are added afterwards. Barriers fix where each loop begins and ends.
+
+Arrays here have the axes `[group, block, member, row, column]`, with size 1 where they broadcast.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq.formats import IntFormat
+from jaxq.grid import Grid, apply_grid, field_values
+from jaxq.kernels.activations import INT8_MAX, split_blocks, to_int8
+from jaxq.layout import Layout
+from jaxq.tensor import QuantizedTensor
+
+# Independent sums in flight, to cover the latency of a fused multiply-add.
+_ACCUMULATORS = 4
+# The most arrays that one loop adds up. More streams than this defeat the prefetcher.
+_STREAMS = 24
+
+
+def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
+    """`x @ q` in float32."""
+    layout, format = q.layout, q.format
+    x = _rows_last(split_blocks(x.astype(jnp.float32), layout))
+    span = _float_span(layout)
+
+    def exact(x: jax.Array, words: jax.Array, grid: Grid) -> jax.Array:
+        fields = _fields(words, layout, jnp.int32)
+        return _sum_products([apply_grid(field_values(f, format), grid) for f in fields], x)
+
+    if not (isinstance(format, IntFormat) and format.bits in (1, 2, 4)):
+        x, q = lax.optimization_barrier((x, q))
+        return _sum_blocks(exact, (x, *_blocks(q)), span)
+
+    # A word's low j + 1 fields are one mask away, and the whole word needs none. Shifts move into
+    # x, whose multipliers cancel the lower fields that the last operand brings along.
+    places = format.bits * np.arange(layout.word_bits // format.bits)
+    by_word = _by_word(x, layout) * np.float32(0.5**places)[:, None, None]
+    is_last = (places == places[-1])[:, None, None]
+    multipliers = jnp.where(is_last, by_word, by_word - by_word[:, :, :, -1:]).reshape(x.shape)
+
+    def masked(x: jax.Array, sums: jax.Array, words: jax.Array, grid: Grid) -> jax.Array:
+        masks = [(1 << format.bits) - 1 << int(place) for place in places[:-1]]
+        operands = [
+            operand.astype(jnp.float32)
+            for word in _members(words, jnp.int32)
+            for operand in (*(word & mask for mask in masks), word)
+        ]
+        return _scale_sums(_sum_products(operands, x), sums, format.min, grid)
+
+    *inputs, q = lax.optimization_barrier((multipliers, x.sum(2, keepdims=True), q))
+    return _sum_blocks(masked, (*inputs, *_blocks(q)), span)
+
+
+def int8_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
+    """`x @ q` in float32 for an integer format, with each block of x rounded to int8."""
+    layout, bits = q.layout, q.format.bits
+    codes, steps = map(_rows_last, to_int8(split_blocks(x, layout)))
+    sums = codes.sum(2, keepdims=True, dtype=jnp.int32)
+    # Sums wrap around, which is harmless as long as the total, centred on the middle code, fits.
+    middle = 1 << bits - 1
+    narrow = layout.block_size * middle * INT8_MAX < 1 << 15
+    lane, signed_lane = (jnp.uint16, jnp.int16) if narrow else (jnp.uint32, jnp.int32)
+
+    straddles = layout.word_bits % bits != 0
+    if not straddles:
+        # Field j is (word >> j * bits) - 2**bits * (word >> (j + 1) * bits). Moving that
+        # subtraction into x leaves a shift, a multiply and an add for each field, with no mask.
+        by_word = _by_word(codes, layout)
+        before = jnp.pad(by_word[:, :, :, :-1], [(0, 0)] * 3 + [(1, 0)] + [(0, 0)] * 2)
+        codes = (by_word - (before << bits)).reshape(codes.shape)
+    codes, sums, steps, q = lax.optimization_barrier((codes.astype(lane), sums, steps, q))
+    words, grid = _blocks(q)
+    if straddles:
+        operands = _fields(words, layout, lane)
+    else:
+        shifts = range(0, layout.word_bits, bits)
+        operands = [word >> shift for word in _members(words, lane) for shift in shifts]
+    # A loop of its own: next to float32 values, LLVM would fill only half of each 16-bit vector.
+    totals = _sum_products(operands, codes) - (middle * sums).astype(lane)
+    totals = lax.optimization_barrier(totals.astype(signed_lane))
+
+    def scaled(totals: jax.Array, sums: jax.Array, steps: jax.Array, grid: Grid) -> jax.Array:
+        totals, sums = totals.astype(jnp.float32), sums.astype(jnp.float32)
+        return _scale_sums(totals, sums, q.format.min + middle, grid) * steps
+
+    return _sum_blocks(scaled, (totals, sums, steps, grid), _STREAMS)
+
+
+def row_bytes(layout: Layout, columns: int, int8: bool) -> int:
+    """The temporary memory that each row of x costs."""
+    blocks = layout.groups * layout.group_blocks
+    shape = (layout.groups, layout.group_blocks)
+    outer, inner = _spans(shape, _STREAMS if int8 else _float_span(layout))
+    totals = (2 if layout.format.bits <= 4 else 4) * blocks if int8 else 0
+    return columns * (totals + 4 * blocks // (outer * inner)) + 8 * layout.length
+
+
+def _float_span(layout: Layout) -> int:
+    """Blocks to a partial sum. Beyond 32 codes, rows of words evict each other from the cache."""
+    return 32 // layout.block_size
+
+
+def _rows_last(x: jax.Array) -> jax.Array:
+    return jnp.moveaxis(x, 0, -1)[..., None]
+
+
+def _by_word(x: jax.Array, layout: Layout) -> jax.Array:
+    """Split the member axis into words and their fields."""
+    return x.reshape(*x.shape[:2], -1, layout.word_bits // layout.format.bits, *x.shape[3:])
+
+
+def _blocks(q: QuantizedTensor) -> tuple[jax.Array, Grid]:
+    layout = q.layout
+    words = q.words.reshape(layout.groups, layout.group_blocks, -1, 1, q.words.shape[-1])
+    return words, jax.tree.map(lambda part: part[:, None, None, None], q.grid)
+
+
+def _members(x: jax.Array, dtype: Any) -> list[jax.Array]:
+    return [lax.index_in_dim(x, index, 2).astype(dtype) for index in range(x.shape[2])]
+
+
+def _fields(words: jax.Array, layout: Layout, dtype: Any) -> list[jax.Array]:
+    bits, members = layout.format.bits, _members(words, dtype)
+
+    def field(index: int) -> jax.Array:
+        word, shift = divmod(index * bits, layout.word_bits)
+        value = members[word] >> shift
+        if shift + bits > layout.word_bits:
+            value |= members[word + 1] << layout.word_bits - shift
+        return value & (1 << bits) - 1
+
+    return [field(index) for index in range(layout.block_size)]
+
+
+def _add(terms: Sequence[jax.Array]) -> jax.Array:
+    chains = [terms[start::_ACCUMULATORS] for start in range(min(_ACCUMULATORS, len(terms)))]
+    add_up = functools.partial(functools.reduce, operator.add)
+    return add_up(map(add_up, chains))
+
+
+def _sum_products(operands: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+    return _add([a * b for a, b in zip(operands, _members(x, x.dtype), strict=True)])
+
+
+def _scale_sums(totals: jax.Array, sums: jax.Array, base: float, grid: Grid) -> jax.Array:
+    """From sums of `x * (code - base)` and of `x`, to sums of `x * weight`."""
+    scale, zero_point, offset = jax.tree.map(lambda part: part.astype(jnp.float32), grid)
+    if zero_point is not None:
+        totals += (base - zero_point) * sums
+    elif base:
+        totals += base * sums
+    return totals * scale if offset is None else totals * scale + offset * sums
+
+
+def _spans(shape: Sequence[int], most: int) -> tuple[int, int]:
+    """How many groups, and blocks of each, one partial sum covers: `most` blocks at most."""
+
+    def divisor(size: int, limit: int) -> int:
+        return next(n for n in range(limit, 0, -1) if size % n == 0)
+
+    inner = divisor(shape[1], most)
+    return divisor(shape[0], most // inner), inner
+
+
+def _sum_blocks(term: Callable[..., jax.Array], inputs: tuple[Any, ...], span: int) -> jax.Array:
+    """Add `term(*inputs)` over groups and blocks, `span` blocks to a partial sum."""
+    outer, inner = _spans(inputs[0].shape, span)
+
+    def pick(x: jax.Array, group: int, block: int) -> jax.Array:
+        count = min(inner, x.shape[1])  # A group's blocks share its grid.
+        x = x.reshape(-1, outer, x.shape[1] // count, count, *x.shape[2:])
+        return x[:, group, :, block % count]
+
+    picks = [functools.partial(pick, group=g, block=b) for g, b in np.ndindex(outer, inner)]
+    partial = _add([term(*jax.tree.map(pick, inputs)) for pick in picks])
+    count, shape = partial.shape[0] * partial.shape[1], partial.shape[-2:]
+    partial = lax.optimization_barrier(partial).reshape(count, -1)
+    if count <= _STREAMS:
+        return _add(list(partial)).reshape(shape)
+    return (jnp.ones(count, jnp.float32) @ partial).reshape(shape)

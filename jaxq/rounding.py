@@ -1,0 +1,65 @@
+"""Rounding and division that give the same result eagerly, under `jit` and in NumPy."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+Rounding = Literal["even", "away", "stochastic"]
+
+FLOAT32_MANTISSA_BITS = 23
+FLOAT32_BIAS = 127
+
+
+def as_bits(x: jax.Array) -> jax.Array:
+    """The bits of float32 `x`, as int32."""
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def magnitude_bits(x: jax.Array) -> jax.Array:
+    """The bits of `abs(x)`. They sort as the values do, with NaN above Inf."""
+    return as_bits(x) & 0x7FFFFFFF
+
+
+def absmax(x: jax.Array, axis: int) -> jax.Array:
+    """The largest magnitude, keeping `axis`. Unlike `jnp.max` in JAX 0.10, it never drops a NaN."""
+    return from_bits(magnitude_bits(x).max(axis, keepdims=True, initial=0))
+
+
+def divide(x: jax.Array, divisor: ArrayLike) -> jax.Array:
+    """`x / divisor`, correctly rounded, and 0 where the divisor is 0.
+
+    XLA multiplies by the reciprocal of a constant or broadcast divisor, which moves rounding
+    ties. A divisor that depends on `x` rules that out.
+    """
+    return x / jnp.where(jnp.isnan(x), x, jnp.where(divisor == 0, jnp.inf, divisor))
+
+
+def round_to_integer(x: jax.Array, rounding: Rounding, key: jax.Array | None) -> jax.Array:
+    if rounding == "stochastic":
+        assert key is not None
+        below = jnp.floor(x)
+        return below + (jax.random.uniform(key, x.shape, x.dtype) < x - below)
+    methods = lax.RoundingMethod
+    return lax.round(x, methods.TO_NEAREST_EVEN if rounding == "even" else methods.AWAY_FROM_ZERO)
+
+
+def round_magnitude(x: jax.Array, dtype: DTypeLike, up: ArrayLike | None = None) -> jax.Array:
+    """Round float32 `x` to a value of `dtype`, held in float32. No number rounds to zero.
+
+    The magnitude goes up where `up` is true, down where it is false, and by default to the
+    nearest. This works on bits because XLA may delete a cast there and back.
+    """
+    info = jnp.finfo(dtype)
+    smallest = max(float(info.smallest_subnormal), 2.0 ** (1 - FLOAT32_BIAS))
+    bits = as_bits(jnp.maximum(jnp.abs(x), smallest))
+    below_normal = jnp.maximum(info.minexp + FLOAT32_BIAS - (bits >> FLOAT32_MANTISSA_BITS), 0)
+    dropped = (1 << max(FLOAT32_MANTISSA_BITS - info.nmant, 0) + below_normal) - 1
+    bits += dropped >> 1 if up is None else jnp.where(up, dropped, 0)
+    return jnp.where(jnp.isfinite(x), from_bits(bits & ~dropped) * jnp.sign(x), x)

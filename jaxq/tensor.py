@@ -1,0 +1,268 @@
+"""`QuantizedTensor`, and the ways back from it to floats."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq import checks
+from jaxq.formats import Format
+from jaxq.grid import Grid, apply_grid, field_values
+from jaxq.layout import Layout
+from jaxq.packing import fields_to_codes
+from jaxq.rounding import divide
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """An immutable array of packed codes, with a scale for each group of them.
+
+    It stands for `scale * (code - zero_point) + offset`, where a float format's code means its
+    value. Make one with `quantize` or `from_codes`.
+
+    The leaves have the tensor's rank, and are in the stored orientation (see `layout`). The parts of
+    `grid` have one shape: an entry per group along the packed axis, full size before that axis, and
+    full size or 1 after it. Every code is finite; a group that could not be
+    quantized under `jit` has a NaN scale.
+    """
+
+    words: jax.Array
+    grid: Grid
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype[Any] = dataclasses.field(metadata={"static": True})
+
+    # `ops` supplies these, as it is built on this module.
+    __matmul__: ClassVar[Callable[[Any, Any], jax.Array]]
+    __rmatmul__: ClassVar[Callable[[Any, Any], jax.Array]]
+    # Makes `numpy_array @ q` defer to `__rmatmul__`.
+    __array_ufunc__: ClassVar[None] = None
+
+    @property
+    def format(self) -> Format:
+        return self.layout.format
+
+    @property
+    def axis(self) -> int:
+        """The axis that groups run along, counted from the end."""
+        return -1 if self.layout.swapped else self.layout.axis
+
+    @property
+    def group_size(self) -> int:
+        return self.layout.group_size
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        self.check_leaves()
+        shape = list(self.words.shape)
+        shape[self.layout.axis] = self.layout.length
+        return tuple(shape[axis] for axis in _stored_order(len(shape), self.layout))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held by codes, scales and zero points."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def codes(self) -> jax.Array:
+        """The unpacked codes: int8 if signed, else uint8. A float's code is its bit pattern."""
+        self.check_leaves()
+        return _codes(self)
+
+    @property
+    def scale(self) -> jax.Array:
+        """The scales, with an entry per group along `axis`."""
+        return self.layout.swap(self.grid.scale)
+
+    @property
+    def offset(self) -> jax.Array | None:
+        """What an asymmetric fit adds to `scale * code`, in the shape of `scale`."""
+        return None if self.grid.offset is None else self.layout.swap(self.grid.offset)
+
+    @property
+    def zero_point(self) -> jax.Array | None:
+        """The code that means zero, or None if that is code 0. A fitted one is a real number."""
+        if self.grid.offset is not None:
+            steps = divide(
+                self.grid.offset.astype(jnp.float32), self.grid.scale.astype(jnp.float32)
+            )
+            return self.layout.swap(-steps)
+        return None if self.grid.zero_point is None else self.layout.swap(self.grid.zero_point)
+
+    @property
+    def T(self) -> "QuantizedTensor":
+        """The tensor with its axes reversed. For a matrix this moves no data."""
+        return self.transpose(range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> "QuantizedTensor":
+        """The tensor with its last two axes swapped."""
+        return self.transpose([*range(self.ndim - 2), -1, -2])
+
+    def transpose(self, axes: Sequence[int]) -> "QuantizedTensor":
+        """Permute the axes, as `jnp.transpose` does. Codes and scales stay as they are."""
+        shape = self.shape
+        rank = len(shape)
+        order = [axis + rank if axis < 0 else axis for axis in axes]
+        if sorted(order) != list(range(rank)):
+            raise ValueError(f"axes={tuple(axes)} must name each axis of shape {shape} once")
+        layout = Layout.for_shape(
+            tuple(shape[axis] for axis in order),
+            self.format,
+            order.index(self.axis + rank) - rank,
+            self.group_size,
+        )
+        stored = _stored_order(rank, self.layout)
+        moves = [stored[order[axis]] for axis in _stored_order(rank, layout)]
+        moved = self
+        if moves != list(range(rank)):
+            moved = jax.tree.map(lambda leaf: leaf.transpose(moves), self)
+            moved = jax.tree.map(lambda leaf: spread(leaf, moved.words.shape, layout.axis), moved)
+        return dataclasses.replace(moved, layout=layout)
+
+    def __getitem__(self, rows: ArrayLike | Sequence[int] | slice) -> jax.Array:
+        """Look up entries of the first axis as floats, without dequantizing the others.
+
+        A row out of range raises `IndexError`, or under `jit` gives NaN.
+        """
+        return _take_rows(self, _row_indices(rows, len(self)))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        try:
+            shape, nbytes = self.shape, self.nbytes
+        except (AttributeError, TypeError, ValueError):  # Leaves may be shardings, masks or None.
+            return f"QuantizedTensor({self.format.name}, leaves={jax.tree.leaves(self)})"
+        group: int | str = self.group_size
+        if self.layout.groups == 1:
+            shared = self.grid.scale.size < self.size // self.group_size
+            group = "tensor" if shared else "channel"
+        return (
+            f"QuantizedTensor({self.format.name}, shape={shape}, dtype={self.dtype}, "
+            f"axis={self.axis}, group_size={group!r}, nbytes={nbytes})"
+        )
+
+    def check_leaves(self) -> None:
+        """Raise if a transformation has left leaves that no longer make a tensor."""
+        layout, words, scales = self.layout, self.words, self.grid.scale
+        if words.dtype != np.dtype(f"uint{layout.word_bits}"):
+            raise TypeError(
+                f"a QuantizedTensor's packed words were cast to {words.dtype}; to map over a tree "
+                "that holds one, pass is_leaf=lambda x: isinstance(x, jaxq.QuantizedTensor)"
+            )
+        if not (
+            len(words.shape) == len(scales.shape) >= -layout.axis
+            and words.shape[layout.axis] == layout.groups * layout.group_words
+            and scales.shape[layout.axis] == layout.groups
+        ):
+            raise ValueError(
+                f"a QuantizedTensor's words {words.shape} and scales {scales.shape} no longer fit "
+                f"its packed axis {layout.axis} of length {layout.length}; map, scan or stack only "
+                "over axes before that one, or use jaxq.dequantize first"
+            )
+
+    def _unsupported(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "a QuantizedTensor supports @, transposes and q[rows]; for any other operation, "
+            "call jaxq.dequantize(q) to get a float array first"
+        )
+
+    __array__ = __iter__ = __neg__ = __pos__ = __abs__ = __setitem__ = _unsupported
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _unsupported
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rpow__ = _unsupported
+    __lt__ = __le__ = __gt__ = __ge__ = astype = reshape = sum = mean = min = max = _unsupported
+
+
+def dequantize(q: QuantizedTensor, dtype: DTypeLike | None = None) -> jax.Array:
+    """Return the floats that `q` stands for, in `dtype` or else the dtype that was quantized."""
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"q is a {type(q).__name__}, not a QuantizedTensor; use jaxq.quantize")
+    q.check_leaves()
+    return _dequantize(q, q.dtype if dtype is None else checks.float_dtype(dtype, "dtype"))
+
+
+def grouped_values(q: QuantizedTensor) -> jax.Array:
+    """`q` as float32, in the stored orientation and split into groups."""
+    values = field_values(q.layout.unpack(q.words), q.format)
+    return apply_grid(values, jax.tree.map(lambda a: jnp.expand_dims(a, q.layout.axis), q.grid))
+
+
+def spread(leaf: jax.Array, words_shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Give a shared scale full size before the packed axis, where `vmap` and `scan` need it."""
+    return jnp.broadcast_to(leaf, (*words_shape[:axis], *leaf.shape[axis:]))
+
+
+def _stored_order(rank: int, layout: Layout) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2] if layout.swapped else list(range(rank))
+
+
+def _cast(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    """Cast without overflow: a value at the edge of `dtype` may have been rounded past it."""
+    largest = min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max))
+    return jnp.clip(values, -largest, largest).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
+    # The barrier keeps JAX 0.10 from folding a closed-over tensor into a float constant.
+    values = _cast(grouped_values(lax.optimization_barrier(q)), dtype)
+    return q.layout.swap(q.layout.merge(lax.optimization_barrier(values)))
+
+
+@jax.jit
+def _codes(q: QuantizedTensor) -> jax.Array:
+    return q.layout.swap(q.layout.merge(fields_to_codes(q.layout.unpack(q.words), q.format)))
+
+
+def _row_indices(rows: Any, count: int) -> jax.Array:
+    if isinstance(rows, slice):
+        return jnp.arange(*rows.indices(count))
+    indices = None if isinstance(rows, tuple) else checks.as_array(rows)
+    if indices is None or (indices.size and not jnp.issubdtype(indices.dtype, jnp.integer)):
+        raise TypeError(
+            "q[rows] takes an integer, a slice or an integer array for the first axis; for any "
+            "other index, call jaxq.dequantize(q) first"
+        )
+    if checks.is_concrete(indices):
+        known = np.asarray(indices)
+        if (outside := known[(known < -count) | (known >= count)]).size:
+            raise IndexError(f"row {outside[0]} is out of range; use {-count} to {count - 1}")
+    return checks.to_device(indices)
+
+
+@jax.jit
+def _take_rows(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
+    layout, count = q.layout, len(q)
+    flat = rows.ravel().astype(jax.dtypes.canonicalize_dtype(np.int64))
+    valid = (flat >= (0 if rows.dtype.kind == "u" else -count)) & (flat < count)
+    flat = jnp.where(flat < 0, flat + count, flat)
+    axis = _stored_order(q.ndim, layout)[0]
+
+    def take(indices: jax.Array, leaf: jax.Array) -> jax.Array:
+        return jnp.take(leaf, indices, axis, mode="clip")  # Clipping also serves a shared scale.
+
+    if axis == q.ndim + layout.axis:
+        grid = jax.tree.map(functools.partial(take, flat // layout.group_size), q.grid)
+        values = apply_grid(field_values(layout.take(q.words, flat), q.format), grid)
+    else:
+        chosen = jax.tree.map(functools.partial(take, flat), q)
+        values = layout.swap(layout.merge(grouped_values(chosen)))
+    values = jnp.where(valid.reshape(-1, *[1] * (q.ndim - 1)), _cast(values, q.dtype), jnp.nan)
+    return values.reshape(*rows.shape, *q.shape[1:])
