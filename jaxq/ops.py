@@ -10,9 +10,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxq import checks
+from jaxq.kernels.loops import Index, cut, in_pieces, paste
 from jaxq.kernels.primitive import dequant_dot
+from jaxq.kernels.reference import reference_dot
 from jaxq.kernels.strategy import Activations
-from jaxq.kernels.tiles import tiled_dot
 from jaxq.tensor import QuantizedTensor
 
 Operand = ArrayLike | QuantizedTensor
@@ -27,7 +28,8 @@ def dot(a: Operand, b: Operand, *, activations: Activations = None) -> jax.Array
 
     Args:
         activations: "int8" also rounds the float operand, with a scale for each block of up to 32
-            values in a row, so that integer arithmetic can be used.
+            values in a row, and multiplies integers. It applies to integer formats whose groups
+            run along the contracted axis. Other products gain nothing from it, and stay exact.
 
     >>> from jaxq import quantize
     >>> dot(jnp.ones(4), quantize(jnp.ones((4, 2)), "int4")).tolist()
@@ -79,7 +81,7 @@ def _matmul(x: jax.Array, q: QuantizedTensor, activations: Activations) -> jax.A
     if q.layout.axis == -1:  # Stacked vectors, which a transpose brings into the usual form.
         q = q.transpose(range(q.ndim))
     if q.layout.axis < -2:  # No matrix of the stack can be unpacked without its neighbours.
-        return tiled_dot(x, q, max(q.shape[-1] // 16, 1))
+        return _by_columns(x, q)
     if q.ndim == 2:
         return dequant_dot(x, q, activations)
     if x.ndim == 1:
@@ -92,6 +94,15 @@ def _matmul(x: jax.Array, q: QuantizedTensor, activations: Activations) -> jax.A
     q = jax.tree.map(lambda a: lax.reshape(a, (*(sizes[i] for i in stack), *a.shape[-2:])), q)
     x = jnp.moveaxis(jnp.broadcast_to(x, (*batch, *x.shape[-2:])), stack, range(len(stack)))
     return jnp.moveaxis(dequant_dot(x, q, activations), range(len(stack)), stack)
+
+
+def _by_columns(x: jax.Array, q: QuantizedTensor) -> jax.Array:
+    def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
+        tile = jax.tree.map(lambda leaf: cut(leaf, start, size, -1), q)
+        return paste(out, reference_dot(x, tile), start)
+
+    out = jnp.zeros(jax.eval_shape(reference_dot, x, q).shape, x.dtype)
+    return in_pieces(fill, out, q.shape[-1], max(q.shape[-1] // 16, 1))
 
 
 QuantizedTensor.__matmul__ = lambda q, x: dot(q, x)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.layout import Layout
-from jaxq.packing import merge_axes, resize, split_axis
+from jaxq.packing import resize, split_axis
 from jaxq.rounding import absmax, divide
 
 INT8_MAX = 127
@@ -22,10 +22,3 @@ def to_int8(blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
     blocks = blocks.astype(jnp.float32)
     steps = jnp.maximum(absmax(blocks, -1) * np.float32(1 / INT8_MAX), np.finfo(np.float32).tiny)
     return jnp.round(divide(blocks, steps)).astype(jnp.int32), steps
-
-
-def rounded(x: jax.Array, layout: Layout) -> jax.Array:
-    """The float32 values that the integer kernel sees in place of `x`."""
-    codes, steps = to_int8(split_blocks(x, layout))
-    groups = merge_axes(codes * steps, -1)[..., : layout.group_size]
-    return resize(merge_axes(groups, -1), layout.length, -1)

@@ -2,7 +2,7 @@
 
 XLA never fuses unpacking into a dot, and leaves a fused reduction scalar. It does vectorize an
 elementwise expression. So each block of codes is unrolled in Python into one partial sum, and the
-partial sums are added afterwards. Barriers fix where each loop begins and ends.
+partial sums are added afterwards.
 
 Arrays here have the axes `[group, block, member, row, column]`, with size 1 where they broadcast.
 """
@@ -20,27 +20,27 @@ from jax import lax
 from jaxq.formats import IntFormat
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.kernels.activations import INT8_MAX, split_blocks, to_int8
+from jaxq.kernels.loops import LOOP_COPIES, own_loop
 from jaxq.layout import Layout
 from jaxq.tensor import QuantizedTensor
 
 # Independent sums in flight, to cover the latency of a fused multiply-add.
-_ACCUMULATORS = 4
-# The most arrays that one loop adds up. More streams than this defeat the prefetcher.
-_STREAMS = 24
+_ACCUMULATORS = 8
+# The most slices that one loop adds up. From 16 on, they evict each other from the cache.
+_STREAMS = 15
 
 
 def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     """`x @ q` in float32."""
     layout, format = q.layout, q.format
     x = _rows_last(split_blocks(x.astype(jnp.float32), layout))
-    span = _float_span(layout)
+    span = _float_span(q)
 
     def exact(x: jax.Array, words: jax.Array, grid: Grid) -> jax.Array:
         fields = _fields(words, layout, jnp.int32)
         return _sum_products([apply_grid(field_values(f, format), grid) for f in fields], x)
 
     if not (isinstance(format, IntFormat) and format.bits in (1, 2, 4)):
-        x, q = lax.optimization_barrier((x, q))
         return _sum_blocks(exact, (x, *_blocks(q)), span)
 
     # A word's low j + 1 fields are one mask away, and the whole word needs none. Shifts move into
@@ -59,8 +59,7 @@ def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         ]
         return _scale_sums(_sum_products(operands, x), sums, format.min, grid)
 
-    *inputs, q = lax.optimization_barrier((multipliers, x.sum(2, keepdims=True), q))
-    return _sum_blocks(masked, (*inputs, *_blocks(q)), span)
+    return _sum_blocks(masked, (multipliers, x.sum(2, keepdims=True), *_blocks(q)), span)
 
 
 def int8_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
@@ -80,16 +79,18 @@ def int8_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         by_word = _by_word(codes, layout)
         before = jnp.pad(by_word[:, :, :, :-1], [(0, 0)] * 3 + [(1, 0)] + [(0, 0)] * 2)
         codes = (by_word - (before << bits)).reshape(codes.shape)
-    codes, sums, steps, q = lax.optimization_barrier((codes.astype(lane), sums, steps, q))
+
+    def integer_sums(codes: jax.Array, sums: jax.Array, words: jax.Array) -> jax.Array:
+        if straddles:
+            operands = _fields(words, layout, lane)
+        else:
+            shifts = range(0, layout.word_bits, bits)
+            operands = [word >> shift for word in _members(words, lane) for shift in shifts]
+        return (_sum_products(operands, codes) - (middle * sums).astype(lane)).astype(signed_lane)
+
+    # Next to float32 values in one loop, 16-bit lanes would fill only half of each vector.
     words, grid = _blocks(q)
-    if straddles:
-        operands = _fields(words, layout, lane)
-    else:
-        shifts = range(0, layout.word_bits, bits)
-        operands = [word >> shift for word in _members(words, lane) for shift in shifts]
-    # A loop of its own: next to float32 values, LLVM would fill only half of each 16-bit vector.
-    totals = _sum_products(operands, codes) - (middle * sums).astype(lane)
-    totals = lax.optimization_barrier(totals.astype(signed_lane))
+    totals = own_loop(integer_sums, codes.astype(lane), sums, words)
 
     def scaled(totals: jax.Array, sums: jax.Array, steps: jax.Array, grid: Grid) -> jax.Array:
         totals, sums = totals.astype(jnp.float32), sums.astype(jnp.float32)
@@ -98,18 +99,20 @@ def int8_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     return _sum_blocks(scaled, (totals, sums, steps, grid), _STREAMS)
 
 
-def row_bytes(layout: Layout, columns: int, int8: bool) -> int:
+def row_bytes(q: QuantizedTensor, int8: bool) -> int:
     """The temporary memory that each row of x costs."""
+    layout, columns = q.layout, q.shape[-1]
     blocks = layout.groups * layout.group_blocks
     shape = (layout.groups, layout.group_blocks)
-    outer, inner = _spans(shape, _STREAMS if int8 else _float_span(layout))
+    outer, inner = _spans(shape, _STREAMS if int8 else _float_span(q))
     totals = (2 if layout.format.bits <= 4 else 4) * blocks if int8 else 0
-    return columns * (totals + 4 * blocks // (outer * inner)) + 8 * layout.length
+    return LOOP_COPIES * columns * (totals + 5 * blocks // (outer * inner)) + 8 * layout.length
 
 
-def _float_span(layout: Layout) -> int:
-    """Blocks to a partial sum. Beyond 32 codes, rows of words evict each other from the cache."""
-    return 32 // layout.block_size
+def _float_span(q: QuantizedTensor) -> int:
+    """Blocks to a partial sum: fewer where rows of words would compete for one cache set."""
+    aliased = q.shape[-1] % 1024 == 0 or q.format.bits > 4
+    return min((32 if aliased else 64) // q.layout.block_size, _STREAMS)
 
 
 def _rows_last(x: jax.Array) -> jax.Array:
@@ -128,7 +131,7 @@ def _blocks(q: QuantizedTensor) -> tuple[jax.Array, Grid]:
 
 
 def _members(x: jax.Array, dtype: Any) -> list[jax.Array]:
-    return [lax.index_in_dim(x, index, 2).astype(dtype) for index in range(x.shape[2])]
+    return [lax.index_in_dim(x, index, x.ndim - 3).astype(dtype) for index in range(x.shape[-3])]
 
 
 def _fields(words: jax.Array, layout: Layout, dtype: Any) -> list[jax.Array]:
@@ -178,15 +181,22 @@ def _sum_blocks(term: Callable[..., jax.Array], inputs: tuple[Any, ...], span: i
     """Add `term(*inputs)` over groups and blocks, `span` blocks to a partial sum."""
     outer, inner = _spans(inputs[0].shape, span)
 
-    def pick(x: jax.Array, group: int, block: int) -> jax.Array:
-        count = min(inner, x.shape[1])  # A group's blocks share its grid.
-        x = x.reshape(-1, outer, x.shape[1] // count, count, *x.shape[2:])
-        return x[:, group, :, block % count]
+    def split(x: jax.Array) -> jax.Array:
+        blocks = min(inner, x.shape[1])  # A group's blocks share its grid.
+        return x.reshape(-1, outer, x.shape[1] // blocks, blocks, *x.shape[2:])
 
-    picks = [functools.partial(pick, group=g, block=b) for g, b in np.ndindex(outer, inner)]
-    partial = _add([term(*jax.tree.map(pick, inputs)) for pick in picks])
+    def partial_sums(inputs: Any) -> jax.Array:
+        def pick(group: int, block: int) -> Any:
+            # Without a reshape in between, XLA merges these slices with those of the members.
+            chosen = jax.tree.map(lambda x: lax.index_in_dim(x, group, 1), inputs)
+            return jax.tree.map(lambda x: lax.index_in_dim(x, block % x.shape[3], 3), chosen)
+
+        return _add([term(*pick(*index)) for index in np.ndindex(outer, inner)])
+
+    partial = own_loop(partial_sums, jax.tree.map(split, inputs)).squeeze((1, 3))
     count, shape = partial.shape[0] * partial.shape[1], partial.shape[-2:]
-    partial = lax.optimization_barrier(partial).reshape(count, -1)
     if count <= _STREAMS:
-        return _add(list(partial)).reshape(shape)
-    return (jnp.ones(count, jnp.float32) @ partial).reshape(shape)
+        return _add(list(partial.reshape(count, *shape)))
+    if _spans(partial.shape, _STREAMS) != (1, 1):
+        return _sum_blocks(lambda x: x, (partial,), _STREAMS)
+    return (jnp.ones(count, jnp.float32) @ partial.reshape(count, -1)).reshape(shape)

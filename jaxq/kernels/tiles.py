@@ -1,82 +1,91 @@
-"""Many rows: dequantize a tile that fits the cache, and hand it to the platform's dot."""
+"""Many rows: dequantize a tile that fits the cache, and hand it to the platform's dot.
 
-from collections.abc import Callable
+A large tile is multiplied as a batch of parts. Threads share out the dequantization and the
+dot along that same axis, so each reads what it wrote, and little moves between the cores' caches.
+"""
+
+import functools
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
-from jaxq.grid import apply_grid, field_values
-from jaxq.kernels.reference import reference_dot
+from jaxq.grid import Grid, apply_grid, field_values
+from jaxq.kernels.activations import split_blocks, to_int8
+from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
+from jaxq.layout import Layout
 from jaxq.packing import merge_axes, regroup, resize, split_axis
 from jaxq.tensor import QuantizedTensor
 
 _VECTOR = 16
 
 
-def in_pieces(
-    compute: Callable[[jax.Array | int, int], jax.Array],
-    total: int,
-    most: int,
-    axis: int,
-    *,
-    unit: int = 1,
-    align: int = 1,
-) -> jax.Array:
-    """Join `compute(start, size)` along `axis`, over equal pieces of `range(total)`.
+class Tiling(NamedTuple):
+    """The most rows and columns of the result that are computed at once."""
 
-    The last piece overlaps the one before it, so that one loop body serves them all. Sizes are
-    multiples of `align`, and each index stands for `unit` entries of the result.
-    """
-    if total <= most:
-        return compute(0, total)
-    count = -(-total // most)
-    size = min(-(-total // (count * align)) * align, total)
-    # Differentiating the loop then keeps no piece of the float matrix.
-    piece = jax.checkpoint(lambda start: compute(start, size))
-
-    def step(index: jax.Array, joined: jax.Array) -> jax.Array:
-        start = jnp.minimum(index * size, total - size)
-        return lax.dynamic_update_slice_in_dim(joined, piece(start), start * unit, axis)
-
-    like = jax.eval_shape(piece, 0)
-    shape = list(like.shape)
-    shape[axis] = total * unit
-    return lax.fori_loop(0, count, step, jnp.zeros_like(like, shape=shape))
+    rows: int
+    columns: int
+    parts: int
+    precision: lax.Precision
 
 
-def tiled_dot(x: jax.Array, q: QuantizedTensor, columns: int) -> jax.Array:
-    """`x @ q` in x's dtype, about `columns` of the result at a time."""
-    wide = x.astype(jnp.float32)
-    if q.layout.swapped:
-        return _across_groups(wide, q, columns, x.dtype)
+def along_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling, int8: bool) -> jax.Array:
+    """`x @ q` where groups run along the contracted axis. `int8` rounds x as `int8_rows` does."""
+    layout, width = q.layout, q.shape[-1]
+    parts = math.gcd(layout.groups * layout.group_blocks, tiling.parts)
+    words = q.words.reshape(layout.groups, layout.group_words, width)
+    grid = jax.tree.map(lambda part: part[:, None], q.grid)
 
-    def tile_dot(start: jax.Array | int, size: int) -> jax.Array:
-        def cut(leaf: jax.Array) -> jax.Array:
-            shared = leaf.shape[-1] == 1
-            return leaf if shared else lax.dynamic_slice_in_dim(leaf, start, size, -1)
+    def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
+        blocks = split_blocks(cut(x, row, rows, 0), layout).astype(jnp.float32)
+        if int8:
+            blocks = jnp.multiply(*to_int8(blocks))
+        x_parts = jnp.stack(jnp.split(blocks.reshape(rows, -1), parts, axis=1))
 
-        return reference_dot(wide, jax.tree.map(cut, q)).astype(x.dtype)
+        def fill_tile(out: jax.Array, start: Index, size: int) -> jax.Array:
+            tile = _dequantize(words, grid, layout, start, size, -1).reshape(parts, -1, size)
+            products = jnp.matmul(x_parts, tile, precision=tiling.precision)
+            return paste(out, functools.reduce(jnp.add, products), row, start)
 
-    return in_pieces(tile_dot, q.shape[-1], columns, -1, align=_VECTOR)
+        return in_pieces(fill_tile, out, width, tiling.columns, _VECTOR)
+
+    return in_pieces(fill_rows, jnp.zeros((len(x), width), x.dtype), len(x), tiling.rows)
 
 
-def _across_groups(x: jax.Array, q: QuantizedTensor, columns: int, dtype: DTypeLike) -> jax.Array:
-    """The product whose result runs along the groups, as a gradient's does. Tiles are blocks."""
-    layout = q.layout
-    size, per_group = layout.block_size, layout.group_blocks
-    words = q.words.reshape(layout.groups * per_group, -1, q.words.shape[-1])
+def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
+    """`x @ q` where groups run along the result, as they do for a gradient."""
+    layout, depth = q.layout, q.shape[0]
+    block, blocks = layout.block_size, layout.groups * layout.group_blocks
+    words = q.words.reshape(blocks, -1, depth)
 
-    def tile_dot(start: jax.Array | int, count: int) -> jax.Array:
-        groups = (start + jnp.arange(count)) // per_group
-        grid = jax.tree.map(lambda leaf: leaf[groups, None], q.grid)
-        tile = lax.dynamic_slice_in_dim(words, start, count)
-        values = field_values(regroup(tile, layout.word_bits, q.format.bits, size, -2), q.format)
-        weights = lax.optimization_barrier(apply_grid(values, lax.optimization_barrier(grid)))
-        product = jnp.inner(x, weights.reshape(count * size, -1), precision=lax.Precision.HIGHEST)
-        return product.astype(dtype)
+    def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
+        piece = cut(x, row, rows, 0).astype(jnp.float32)
 
-    padded = in_pieces(tile_dot, len(words), max(columns // size, 1), -1, unit=size)
-    grouped = split_axis(padded, layout.groups, layout.padded_group_size, -1)
+        def fill_tile(out: jax.Array, start: Index, count: int) -> jax.Array:
+            groups = (start + jnp.arange(count)) // layout.group_blocks
+            grid = lax.optimization_barrier(jax.tree.map(lambda part: part[groups, None], q.grid))
+            tile = _dequantize(cut(words, start, count, 0), grid, layout, 0, count, 0)
+            product = jnp.inner(tile.reshape(-1, depth), piece, precision=tiling.precision)
+            return paste(out, product.T, row, start * block)
+
+        return in_pieces(fill_tile, out, blocks, max(tiling.columns // block, 1))
+
+    out = in_pieces(fill_rows, jnp.zeros((len(x), blocks * block), x.dtype), len(x), tiling.rows)
+    grouped = split_axis(out, layout.groups, layout.padded_group_size, -1)
     return resize(merge_axes(grouped[..., : layout.group_size], -1), layout.length, -1)
+
+
+def _dequantize(
+    words: jax.Array, grid: Grid, layout: Layout, start: Index, size: int, axis: int
+) -> jax.Array:
+    """The float32 values of a piece of `words`, which is `[runs of codes, word, column]`."""
+    count = words.shape[1] * layout.word_bits // layout.format.bits
+
+    def values(words: jax.Array, grid: Grid, start: Index) -> jax.Array:
+        words, grid = jax.tree.map(lambda x: cut(x, start, size, axis), (words, grid))
+        fields = regroup(words, layout.word_bits, layout.format.bits, count, -2)
+        return apply_grid(field_values(fields, layout.format), grid)
+
+    return own_loop(values, words, grid, start)

@@ -1,0 +1,66 @@
+"""Control over the loops that XLA makes of an expression."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Index = jax.Array | int
+
+# Before JAX 0.11, XLA:CPU removes barriers ahead of fusion.
+_FUSES_THROUGH_BARRIERS = jax.__version_info__ < (0, 11)
+# How often `own_loop` holds its result: a conditional copies it.
+LOOP_COPIES = 2 if _FUSES_THROUGH_BARRIERS else 1
+
+
+def own_loop(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """Compute `function(*args)` into memory, as one loop in the shape of its result.
+
+    Fused with a reshape that follows, a loop would need a division for each index and stay scalar.
+    """
+    if not _FUSES_THROUGH_BARRIERS:
+        return lax.optimization_barrier(function(*lax.optimization_barrier(args)))
+    like = jax.eval_shape(function, *args)
+    always, args = lax.optimization_barrier((True, args))
+    return lax.cond(always, function, lambda *_: jnp.zeros_like(like), *args)
+
+
+def in_pieces(
+    fill: Callable[[jax.Array, Index, int], jax.Array],
+    out: jax.Array,
+    total: int,
+    most: int,
+    align: int = 1,
+) -> jax.Array:
+    """Run `out = fill(out, start, size)` over equal pieces of `range(total)`.
+
+    The last piece overlaps the one before it, so that one loop body serves them all. Sizes are
+    multiples of `align` if `most` allows.
+    """
+    if total <= most:
+        return fill(out, 0, total)
+    align = align if align <= most else 1
+    count = -(-total // (most // align * align))
+    size = -(-total // (count * align)) * align
+
+    @jax.checkpoint  # Differentiating the loop then keeps no piece of the float matrix.
+    def step(index: jax.Array, out: jax.Array) -> jax.Array:
+        return fill(out, jnp.minimum(index * size, total - size), size)
+
+    return lax.fori_loop(0, count, step, out)
+
+
+def cut(x: jax.Array, start: Index, size: int, axis: int) -> jax.Array:
+    """A piece of `axis`, unless that is a broadcast axis of size 1."""
+    if x.shape[axis] == 1:
+        return x
+    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+
+
+def paste(out: jax.Array, piece: jax.Array, *starts: Index) -> jax.Array:
+    """Write `piece` into `out`, at `starts` along its last axes."""
+    indices = [jnp.int32(start) for start in (0,) * (out.ndim - len(starts)) + starts]
+    piece = piece.astype(out.dtype)
+    return lax.dynamic_update_slice(out, piece, indices, allow_negative_indices=False)

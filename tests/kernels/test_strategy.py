@@ -1,0 +1,100 @@
+"""No way of calling the product builds the float matrix, and each lowers for every platform."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxq
+
+
+def shaped(*shape, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def weight(*shape, format="int4", **options):
+    return jax.eval_shape(lambda w: jaxq.quantize(w, format, **options), shaped(*shape))
+
+
+def temporary_bytes(function, *args):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("columns", [4096, 11008])
+@pytest.mark.parametrize("rows", [1, 2, 5, 32, 512])
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_temporaries_are_under_an_eighth_of_the_matrix(columns, rows, activations):
+    dot = functools.partial(jaxq.dot, activations=activations)
+    assert temporary_bytes(dot, shaped(rows, 4096), weight(4096, columns)) < 4096 * columns / 2
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size"), [("int8", "channel"), ("float8_e4m3fn", "tensor"), ("uint4", 100)]
+)
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("axis", [-2, -1])
+def test_temporaries_are_small_for_other_formats_and_odd_shapes(format, group_size, rows, axis):
+    q = weight(2001, 3001, format=format, group_size=group_size, axis=axis)
+    used = temporary_bytes(jaxq.dot, shaped(rows, 2001, dtype=jnp.bfloat16), q)
+    assert used < 4 * 2001 * 3001 / 6
+
+
+def decode_loop(x, q):
+    return lax.scan(lambda h, _: (jnp.tanh(h @ q), None), x, length=3)[0]
+
+
+TRANSFORMS = {
+    "vmap": lambda x, q: jax.vmap(lambda row: row @ q)(x),
+    "scan over rows": lambda x, q: lax.map(lambda row: row @ q, x),
+    "loop": decode_loop,
+    "grad": lambda x, q: jax.grad(lambda x: jnp.square(x @ q).sum())(x),
+    "grad of a loop": lambda x, q: jax.grad(lambda x: decode_loop(x, q).sum())(x),
+    "jvp": lambda x, q: jax.jvp(lambda x: x @ q, (x,), (x,)),
+    "on the left": lambda x, q: q.T @ x.T,
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("rows", [1, 16])
+def test_transformations_keep_the_weight_packed(transform, rows):
+    used = temporary_bytes(TRANSFORMS[transform], shaped(rows, 2048), weight(2048, 2048))
+    assert used < 4 * 2048 * 2048 / 4  # A loop may hold a packed copy, which is 1/7.
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        jax.vmap(jaxq.dot, (None, 0)),
+        lambda x, stack: lax.scan(lambda h, q: (h @ q, None), x, stack)[0],
+    ],
+    ids=["vmap", "scan"],
+)
+def test_stacked_weights_stay_packed(apply):
+    # Each step copies one packed matrix out of the stack.
+    assert temporary_bytes(apply, shaped(2048), weight(3, 2048, 2048)) < 4 * 2048 * 2048 / 3
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("shape", [(512, 512), (64, 32)])
+def test_a_closed_over_weight_is_not_folded_into_floats(rows, shape):
+    q = jaxq.quantize(jax.random.normal(jax.random.key(0), shape), "int4")
+    text = jax.jit(lambda x: x @ q).lower(shaped(rows, shape[0])).compile().as_text()
+    constants = [line for line in text.splitlines() if " constant(" in line and "= f32[" in line]
+    sizes = [line.split("f32[")[1].split("]")[0].split(",") for line in constants]
+    largest = max((functools.reduce(lambda a, b: a * int(b or 1), s, 1) for s in sizes), default=0)
+    assert largest <= q.scale.size
+
+
+def test_vmap_over_rows_compiles_to_the_batched_kernel():
+    x, q = shaped(24, 512), weight(512, 512)
+
+    def operations(function):
+        lines = jax.jit(function).lower(x, q).as_text().splitlines()
+        return sorted(
+            line.split("stablehlo.")[1].split()[0] for line in lines if "stablehlo." in line
+        )
+
+    assert operations(TRANSFORMS["vmap"]) == operations(lambda x, q: x @ q)
