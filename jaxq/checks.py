@@ -34,6 +34,8 @@ def real_array(x: Any, name: str) -> jax.Array:
     x = as_array(x)
     if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
         raise TypeError(f"{name} has dtype {x.dtype}, but must hold real numbers; pass floats")
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and (x.astype(np.int32) != x).any():
+        x = x.astype(np.float64)  # JAX would narrow them by wrapping.
     return to_device(x)
 
 
@@ -41,7 +43,9 @@ def integer_array(x: Any, name: str, format: Format) -> AnyArray:
     """`x` as integers of at least 8 bits. An array of the format's own dtype gives its bits."""
     x = as_array(x)
     if isinstance(format, FloatFormat) and x.dtype.name == format.name:
-        return x.view(np.uint8) if format.bits == 8 else np.asarray(x).view(np.uint8)
+        if isinstance(x, jax.Array) and format.bits == 4:  # JAX holds two of these in a byte.
+            return jax.lax.bitcast_convert_type(x, jnp.uint4).astype(np.uint8)
+        return x.view(np.uint8)
     if x.size and not (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool):
         raise TypeError(
             f"{name} has dtype {x.dtype}, but {format.name} codes are integers; "
@@ -72,7 +76,7 @@ def code_array(x: Any, name: str, format: Format) -> jax.Array:
     return to_device(x)
 
 
-def finite(x: jax.Array, name: str) -> None:
+def finite(x: AnyArray, name: str) -> None:
     if is_concrete(x) and (bad := np.argwhere(~np.isfinite(values := np.asarray(x)))).shape[0]:
         index = tuple(bad[0].tolist())
         raise ValueError(
@@ -85,6 +89,14 @@ def float_dtype(dtype: DTypeLike, name: str) -> np.dtype[Any]:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{name}={np.dtype(dtype)} is not a float type; use one such as float32")
     return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def scale_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """A type for fitted scales, which may be negative, zero, or NaN for a group that failed."""
+    checked, needed = float_dtype(dtype, "scale_dtype"), np.array([-1, 0, np.nan], np.float32)
+    if not np.array_equal(needed.astype(checked).astype(np.float32), needed, equal_nan=True):
+        raise ValueError(f"scale_dtype={checked} lacks a sign, a zero or a NaN; use bfloat16")
+    return checked
 
 
 def integer(value: Any, name: str) -> int:

@@ -94,6 +94,7 @@ _BUILT_IN: list[Format] = [
     FloatFormat("float6_e2m3fn", 2, 3, 1, "none"),
     FloatFormat("float6_e3m2fn", 3, 2, 3, "none"),
     FloatFormat("float4_e2m1fn", 2, 1, 1, "none"),
+    FloatFormat("float8_e5m3fnu", 5, 3, 15, "fn", signed=False),
     FloatFormat("float8_e8m0fnu", 8, 0, 127, "fn", signed=False, subnormals=False),
 ]
 FORMATS: dict[str, Format] = {format.name: format for format in _BUILT_IN}

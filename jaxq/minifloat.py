@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -12,6 +13,7 @@ from jaxq.formats import FloatFormat, FormatLike, get_format
 from jaxq.rounding import (
     FLOAT32_BIAS,
     FLOAT32_MANTISSA_BITS,
+    FLOAT32_MAX,
     Rounding,
     as_bits,
     from_bits,
@@ -19,6 +21,8 @@ from jaxq.rounding import (
 )
 
 _INFINITY_BITS = 0x7F800000
+_ONE = 1 << FLOAT32_MANTISSA_BITS  # A normal significand's leading bit.
+_LONGEST_SHIFT = 30  # A significand and a nudge of this many bits still add up within int32.
 
 
 def encode(x: ArrayLike, format: FormatLike, saturate: bool = True) -> jax.Array:
@@ -33,6 +37,10 @@ def encode(x: ArrayLike, format: FormatLike, saturate: bool = True) -> jax.Array
     >>> encode(jnp.array([1.0, 1e4]), "float8_e4m3fn").tolist()
     [56, 126]
     """
+    x = checks.as_array(x)
+    if x.dtype == np.float64:  # In float32, an overflow would pass for Inf.
+        xp = np if isinstance(x, np.ndarray) else jnp
+        x = xp.where(xp.isinf(x), x, x.clip(-FLOAT32_MAX, FLOAT32_MAX))
     return to_codes(checks.real_array(x, "x"), _float_format(format), saturate)
 
 
@@ -82,7 +90,7 @@ def to_codes(
         keeps_sign = negative & (code != 0) if format.specials == "fnuz" else negative
         code |= jnp.where(keeps_sign, sign_bit, 0)
     else:
-        code = jnp.where(negative, nan, code)
+        code = jnp.where(negative & (magnitude != 0), nan, code)
     if format.specials == "none":  # With no NaN to give, ml_dtypes gives a zero of the other sign.
         return jnp.where(magnitude > _INFINITY_BITS, ~negative * nan, code).astype(jnp.uint8)
     return jnp.where(magnitude > _INFINITY_BITS, nan, code).astype(jnp.uint8)
@@ -92,11 +100,13 @@ def _round_magnitude(
     magnitude: jax.Array, format: FloatFormat, rounding: Rounding, key: jax.Array | None
 ) -> jax.Array:
     """Round float32 magnitude bits to the format's, as if its exponent had no upper limit."""
-    exponent = jnp.maximum(magnitude >> FLOAT32_MANTISSA_BITS, 1)
-    significand = magnitude - (exponent - 1 << FLOAT32_MANTISSA_BITS)
+    exponent = magnitude >> FLOAT32_MANTISSA_BITS
+    significand = jnp.where(exponent == 0, 2 * magnitude, magnitude & _ONE - 1 | _ONE)
     exponent += format.bias - FLOAT32_BIAS
-    shift = FLOAT32_MANTISSA_BITS - format.mantissa_bits + jnp.maximum(1 - exponent, 0)
-    shift = jnp.minimum(shift, 30)
+    lowest = int(format.subnormals)  # The exponent whose spacing continues down to zero.
+    shift = FLOAT32_MANTISSA_BITS - format.mantissa_bits + jnp.maximum(lowest - exponent, 0)
+    significand >>= jnp.maximum(shift - _LONGEST_SHIFT, 0)
+    shift = jnp.minimum(shift, _LONGEST_SHIFT)
     half = 1 << shift - 1
     if rounding == "stochastic":
         assert key is not None
@@ -104,7 +114,8 @@ def _round_magnitude(
     else:
         nudge = half if rounding == "away" else half - 1 + (significand >> shift & 1)
     # The significand's leading one, and any carry out of it, add to the exponent field.
-    return (jnp.maximum(exponent - 1, 0) << format.mantissa_bits) + (significand + nudge >> shift)
+    field = jnp.maximum(exponent, lowest) - 1 << format.mantissa_bits
+    return jnp.maximum(field + (significand + nudge >> shift), 0)
 
 
 @functools.partial(jax.jit, static_argnames="format")

@@ -11,6 +11,12 @@ Rounding = Literal["even", "away", "stochastic"]
 
 FLOAT32_MANTISSA_BITS = 23
 FLOAT32_BIAS = 127
+FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)
+
+
+def largest_value(dtype: DTypeLike) -> float:
+    """The largest number that both `dtype` and float32, in which we compute, can hold."""
+    return min(float(jnp.finfo(dtype).max), FLOAT32_MAX)
 
 
 def as_bits(x: jax.Array) -> jax.Array:
