@@ -13,13 +13,16 @@ from jax import lax
 
 from jaxq.formats import FloatFormat, Format
 from jaxq.grid import Grid, apply_grid, field_values, to_fields
-from jaxq.rounding import divide, round_magnitude
+from jaxq.rounding import as_bits, divide, from_bits, largest_value, round_magnitude
 
 Method = Literal["minmax", "percentile", "mse"]
 
 # The search tries these shares of a group's range, then these multiples of the best one.
 _COARSE_SHARES = np.float32(0.9) ** np.arange(1, 15, dtype=np.float32)
 _FINE_FACTORS = np.float32(1 + 0.0125 * np.array([*range(-6, 0), *range(1, 9)]))
+
+# `top_k` is fastest for short tails, but takes seconds to find a million values.
+_LONGEST_TOP_K = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,8 @@ def fit_grid(
         rounded = apply_grid(field_values(to_fields(groups, grid, format), format), grid)
         # Relative to the group's size, so that squares neither overflow nor vanish.
         squares = jnp.square(divide(rounded - groups, magnitude))
-        return lax.optimization_barrier(squares).sum(axis, keepdims=True)
+        total = lax.optimization_barrier(squares).sum(axis, keepdims=True)
+        return jnp.where(fits(grid, format, fit.scale_dtype), total, jnp.inf)
 
     def search(best: tuple[jax.Array, jax.Array], factors: Any) -> tuple[jax.Array, jax.Array]:
         start = best[0]
@@ -70,6 +74,15 @@ def fit_grid(
     whole = jnp.ones_like(low)
     share, _ = search(search((whole, error(whole)), _COARSE_SHARES), _FINE_FACTORS)
     return shrunk(share)
+
+
+def fits(grid: Grid, format: Format, dtype: np.dtype[Any]) -> jax.Array:
+    """Whether a fitted grid can be stored in `dtype`, and applied in float32."""
+    limit = largest_value(dtype)
+    storable = jnp.abs(grid.scale) <= limit
+    if grid.offset is None:
+        return storable
+    return storable & (jnp.abs(grid.offset) <= limit) & jnp.isfinite(grid.scale * format.max)
 
 
 def _cover(
@@ -92,6 +105,7 @@ def _cover(
         return Grid(at_least(scale), zero_point, None)
     if not format.signed:
         offset = round_magnitude(low, dtype, up=low < 0)
+        offset = jnp.where(offset > low, 0, offset)  # `dtype` has nothing between 0 and `low`.
         scale = 2 * divide(high / 2 - offset / 2, format.max)
         # Even a constant group gets a step, so that its offset can be stated as a zero point.
         return Grid(at_least(jnp.maximum(scale, jnp.abs(offset) * 2.0**-24)), None, offset)
@@ -108,12 +122,33 @@ def _cover(
 
 
 def _percentile(groups: jax.Array, axis: int, percentile: float) -> jax.Array:
-    """NumPy's linear percentile. It finds only the values above it, as XLA sorts slowly on CPUs."""
-    rank, weight = divmod((groups.shape[axis] - 1) * (1 - percentile / 100), 1)
-    count = min(int(rank) + 2, groups.shape[axis])
-    members_last = jnp.moveaxis(groups, axis, -1)
-    top = lax.optimization_barrier(lax.top_k(members_last.reshape(-1, groups.shape[axis]), count))[
-        0
-    ]
-    value = top[:, int(rank)] * (1 - weight) + top[:, -1] * weight
-    return jnp.expand_dims(value.reshape(members_last.shape[:-1]), axis)
+    """NumPy's linear percentile, without a sort, which XLA does slowly on CPUs."""
+    size = groups.shape[axis]
+    rank, weight = divmod((size - 1) * (1 - percentile / 100), 1)
+    ranks = [int(rank), min(int(rank) + 1, size - 1)]
+    if rank < _LONGEST_TOP_K:
+        members_last = jnp.moveaxis(groups, axis, -1)
+        top, _ = lax.optimization_barrier(lax.top_k(members_last.reshape(-1, size), ranks[1] + 1))
+        above, below = (
+            jnp.expand_dims(top[:, i].reshape(members_last.shape[:-1]), axis) for i in ranks
+        )
+    else:
+        above, below = (_nth_largest(groups, axis, i) for i in ranks)
+    return above * (1 - weight) + below * weight
+
+
+def _nth_largest(groups: jax.Array, axis: int, n: int) -> jax.Array:
+    """The member with `n` others above it, found a bit at a time by counting."""
+
+    def sortable(bits: jax.Array) -> jax.Array:  # Negative floats sort in reverse. Self-inverse.
+        return bits ^ bits >> 31 & 0x7FFFFFFF
+
+    def try_bit(found: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+        trial = found ^ 1 << bit
+        count = (keys >= trial).sum(axis, jnp.int32, keepdims=True)
+        return jnp.where(count > n, trial, found), None
+
+    keys = sortable(as_bits(groups))
+    lowest = jnp.full_like(lax.slice_in_dim(keys, 0, 1, axis=axis), -(2**31))
+    found, _ = lax.scan(try_bit, lowest, lax.iota(jnp.int32, 32), reverse=True)
+    return from_bits(sortable(found))

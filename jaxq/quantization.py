@@ -1,7 +1,7 @@
 """Making a `QuantizedTensor`, from floats or from existing codes."""
 
 import functools
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NoReturn, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import checks, minifloat
-from jaxq.fitting import Fit, Method, fit_grid
+from jaxq.fitting import Fit, Method, fit_grid, fits
 from jaxq.formats import FloatFormat, Format, FormatLike, get_format
 from jaxq.grid import Grid, to_fields
 from jaxq.layout import Layout
 from jaxq.packing import saturate, split_axis
-from jaxq.rounding import Rounding, absmax
+from jaxq.rounding import FLOAT32_MAX, Rounding, absmax
 from jaxq.tensor import QuantizedTensor, spread
 
 GroupSize = int | Literal["channel", "tensor"]
@@ -38,7 +38,7 @@ def quantize(
     """Round a float array to a few bits a value.
 
     Args:
-        x: Finite floats. Under `jit`, where nothing can be raised, a NaN or Inf makes its group NaN.
+        x: Finite floats. Under `jit`, where nothing can raise, a NaN or Inf makes its group NaN.
         format: A name such as "int4", a dtype such as `jnp.int4`, or a format value.
         axis: The axis that groups run along, normally the one that a product contracts.
             By default -2, or -1 for a vector.
@@ -70,21 +70,29 @@ def quantize(
         raise ValueError(f"percentile={percentile} is out of range; use above 50 and up to 100")
     if scale is not None and fit != "minmax":
         raise ValueError(f"fit={fit!r} has nothing to fit, as scale is given; pass only one")
-    how = Fit(fit, float(percentile), checks.float_dtype(scale_dtype, "scale_dtype"))
-    layout, shared = _plan(x.shape, format, axis, group_size, scale)
+    how = Fit(fit, float(percentile), checks.scale_dtype(scale_dtype))
+    layout, shared = _plan(x.shape, format, axis, group_size, (scale, zero_point))
     scale, zero_point, _ = _given_grid(x.shape, layout, shared, scale, zero_point, None)
 
-    x = checks.to_device(x)
-    q, usable = _quantize(x, scale, zero_point, key, layout, shared, how, rounding)
-    if checks.is_concrete(usable) and not usable:
-        checks.finite(x, "x")
-        if scale is not None:
-            raise ValueError("scale is 0 for a group of x that is not all zeros; pass its scale")
-        raise ValueError(
-            f"x reaches {float(jnp.abs(x).max()):g}, too large for scales of "
-            f"scale_dtype={how.scale_dtype}; use a wider type, or scale x down"
-        )
+    q, usable = _quantize(
+        checks.to_device(x), scale, zero_point, key, layout, shared, how, rounding
+    )
+    if checks.is_concrete(usable, x) and not usable:
+        _explain_failure(x, how if scale is None else None)
     return q
+
+
+def _explain_failure(x: checks.AnyArray, fit: Fit | None) -> NoReturn:
+    checks.finite(x, "x")
+    largest = float(np.abs(np.asarray(x)).max())
+    if fit is None and largest <= FLOAT32_MAX:
+        raise ValueError("scale is 0 for a group of x that is not all zeros; pass its scale")
+    if fit is None or largest > FLOAT32_MAX / 4:
+        raise ValueError(f"x reaches {largest:g}, too large for float32 arithmetic; scale x down")
+    raise ValueError(
+        f"x reaches {largest:g}, too large for scales of scale_dtype={fit.scale_dtype}; "
+        "use a wider type, or scale x down"
+    )
 
 
 def from_codes(
@@ -114,7 +122,7 @@ def from_codes(
         raise ValueError("zero_point and offset are two ways to say one thing; pass only one")
     if scale is None:
         raise TypeError("scale is None, but codes need one; pass 1.0 to leave them unscaled")
-    layout, shared = _plan(codes.shape, format, axis, group_size, scale)
+    layout, shared = _plan(codes.shape, format, axis, group_size, (scale, zero_point, offset))
     grid = Grid(*_given_grid(codes.shape, layout, shared, scale, zero_point, offset))
     q, usable = _from_codes(codes, grid, layout, checks.float_dtype(dtype, "dtype"))
     if checks.is_concrete(usable) and not usable:
@@ -127,9 +135,12 @@ def _plan(
     format: FormatLike,
     axis: int | None,
     group_size: GroupSize | None,
-    scale: Any,
+    given: tuple[Any, ...],
 ) -> tuple[Layout, bool]:
-    """Check and complete the arguments. Returns the layout, and whether all share one scale."""
+    """Check and complete the arguments. Returns the layout, and whether all share one scale.
+
+    `given` is the caller's scale, and then what goes with it.
+    """
     format, rank = get_format(format), len(shape)
     if isinstance(format, FloatFormat) and not (format.signed and format.subnormals):
         raise ValueError(f"format={format.name!r} has no zero or no sign; use 'float8_e4m3fn'")
@@ -143,13 +154,12 @@ def _plan(
     axis = axis % rank - rank
 
     if group_size is None:
-        given = None if scale is None else checks.as_array(scale)
-        if given is not None and given.size == 1:
+        group_size = 32 if format.bits < 8 else "channel"
+        parts = [] if given[0] is None else [checks.as_array(a) for a in given if a is not None]
+        if parts and all(a.size == 1 for a in parts):
             group_size = "tensor"
-        elif given is not None and (given.ndim < rank or given.shape[axis] == 1):
+        elif parts and all(a.ndim < rank or a.shape[axis] == 1 for a in parts):
             group_size = "channel"
-        else:
-            group_size = 32 if format.bits < 8 else "channel"
     if isinstance(group_size, str):
         checks.choice(group_size, "group_size", ("channel", "tensor"))
         return Layout.for_shape(shape, format, axis, shape[axis]), group_size == "tensor"
@@ -180,7 +190,7 @@ def _given_grid(
             array = jnp.expand_dims(array, axis)
         if array.size == 1:
             array = array.reshape([1] * len(shape))
-        if shared and array.shape[: layout.axis] == shape[: layout.axis]:
+        if shared and scale is not None and array.shape[: layout.axis] == shape[: layout.axis]:
             # A stack may have a scale for each of its tensors, as `q.scale` does.
             target = (*shape[: layout.axis], *full[layout.axis :])
         else:
@@ -199,7 +209,9 @@ def _given_grid(
             array = array.astype(jnp.float32)
         return jnp.broadcast_to(array, target)
 
-    return checked(scale, "scale"), checked(zero_point, "zero_point"), checked(offset, "offset")
+    grid = checked(scale, "scale"), checked(zero_point, "zero_point"), checked(offset, "offset")
+    common = jnp.broadcast_shapes(*(part.shape for part in jax.tree.leaves(grid)))
+    return jax.tree.map(lambda part: jnp.broadcast_to(part, common), grid)
 
 
 def _narrow(zero_points: jax.Array) -> jax.Array:
@@ -229,17 +241,18 @@ def _quantize(
     given = _per_group((scale, zero_point), layout)
     if scale is None:
         grid = _fit(lax.stop_gradient(stored), layout, shared, fit, given[1])
-        limit = float(jnp.finfo(fit.scale_dtype).max)
-        usable = jnp.abs(grid.scale) <= limit
+        usable = fits(grid, layout.format, fit.scale_dtype)
         if grid.offset is not None:
-            usable &= jnp.abs(grid.offset) <= limit
             grid = grid._replace(offset=grid.offset.astype(fit.scale_dtype))
         grid = grid._replace(scale=grid.scale.astype(fit.scale_dtype))
     else:
-        grid = Grid(*given, None)
+        grid = Grid(given[0], given[1], None)
         usable = (grid.scale != 0) | (largest == 0)
     grid = lax.optimization_barrier(grid)
     fields = to_fields(groups, grid, layout.format, rounding, key)
+    if layout.length % layout.group_size:  # Pad with code 0, so equal tensors have equal words.
+        real = layout.split(jnp.ones(stored.shape, bool), layout.axis)
+        fields = jnp.where(real, fields, -checks.code_range(layout.format)[0])
     return _assemble(fields, grid, usable & jnp.isfinite(largest), layout, x.dtype)
 
 
@@ -250,7 +263,9 @@ def _fit(
     axis, format = layout.axis, layout.format
     if stored.size == 0:
         nothing = absmax(layout.split(stored, axis), axis)
-        return Grid(nothing, zero_point, None if format.signed else nothing)
+        return Grid(
+            nothing, zero_point, None if format.signed or zero_point is not None else nothing
+        )
     if shared:
         first = None if zero_point is None else zero_point.ravel()[:1]
         grid = fit_grid(stored.ravel(), -1, format, fit, first)
@@ -292,6 +307,8 @@ def _assemble(
     fields: jax.Array, grid: Grid, usable: jax.Array, layout: Layout, dtype: np.dtype[Any]
 ) -> tuple[QuantizedTensor, jax.Array]:
     """Pack grouped fields. A scale turns NaN if a group that it serves is not `usable`."""
+    for part in jax.tree.leaves(grid):  # Under `jit`, given ones have not been checked.
+        usable &= jnp.isfinite(part)
     sharing = [axis for axis, size in enumerate(grid.scale.shape) if size == 1]
     scale = jnp.where(usable.all(sharing, keepdims=True), grid.scale, jnp.nan)
     words = layout.pack(fields)

@@ -17,7 +17,7 @@ from jaxq.formats import Format
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.layout import Layout
 from jaxq.packing import fields_to_codes
-from jaxq.rounding import divide
+from jaxq.rounding import divide, largest_value
 
 
 @jax.tree_util.register_dataclass
@@ -28,10 +28,10 @@ class QuantizedTensor:
     It stands for `scale * (code - zero_point) + offset`, where a float format's code means its
     value. Make one with `quantize` or `from_codes`.
 
-    The leaves have the tensor's rank, and are in the stored orientation (see `layout`). The parts of
-    `grid` have one shape: an entry per group along the packed axis, full size before that axis, and
-    full size or 1 after it. Every code is finite; a group that could not be
-    quantized under `jit` has a NaN scale.
+    The leaves have the tensor's rank, and are in the stored orientation (see `layout`). The parts
+    of `grid` have one shape: an entry per group along the packed axis, full size before that axis,
+    and full size or 1 after it. A group that could not be quantized under `jit` has a NaN scale;
+    all other codes and scales are finite.
     """
 
     words: jax.Array
@@ -215,7 +215,7 @@ def _stored_order(rank: int, layout: Layout) -> list[int]:
 
 def _cast(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     """Cast without overflow: a value at the edge of `dtype` may have been rounded past it."""
-    largest = min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max))
+    largest = largest_value(dtype)
     return jnp.clip(values, -largest, largest).astype(dtype)
 
 
