@@ -1,17 +1,22 @@
 """How a tensor's codes lie in memory.
 
-Each group is a bit stream of its own (see `packing`) in 16-bit words, so no word spans two
-groups. The words run along the packed axis, and the last axis is left unpacked so that it can
-fill vector lanes. For a `[K, N]` int4 weight in groups of 32:
+Each group has 16-bit words of its own. They run along the packed axis, and the last axis is left
+unpacked so that it can fill vector lanes. For a `[K, N]` int4 weight in groups of 32:
 
-    words [K / 4, N]    words[i, n] holds rows 4i to 4i + 3 of column n, the first in its low bits
+    words [K / 4, N]
     scale [K / 32, N]
+
+A group is made of blocks of up to 32 codes. A block's codes are dealt out to its words in turn, so
+word i of an int4 block holds codes i, i + 8, i + 16 and i + 24, low bits first. One mask over the
+block's words then gives consecutive codes, as tensor cores need them. Codes of 3, 5, 6 or 7 bits
+straddle words, and form one bit stream instead (see `packing`).
 
 A field is a code as it is stored: an integer's distance from the lowest code, or a float's bits.
 """
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +89,18 @@ class Layout:
     def group_blocks(self) -> int:
         return self.padded_group_size // self.block_size
 
+    @property
+    def streams(self) -> int:
+        """How many bit streams a block's codes are dealt out to."""
+        bits = self.format.bits
+        return 1 if self.word_bits % bits else self.block_size * bits // self.word_bits
+
+    def locate(self, index: Any) -> tuple[Any, Any]:
+        """The word and the bit at which code `index` of a group starts."""
+        turn, stream = divmod(index, self.streams)
+        word, bit = divmod(turn * self.format.bits, self.word_bits)
+        return word * self.streams + stream, bit
+
     def swap(self, x: jax.Array) -> jax.Array:
         """Turn an array from the tensor's orientation to the stored one, or back."""
         return x.mT if self.swapped else x
@@ -99,21 +116,32 @@ class Layout:
 
     def pack(self, fields: jax.Array) -> jax.Array:
         """Fields, split into groups, as words."""
-        words = regroup(fields, self.format.bits, self.word_bits, self.group_words, self.axis)
+        fields = resize(fields, self.padded_group_size, self.axis)
+        words = self._regroup(fields, self.format.bits, self.word_bits)
         return merge_axes(words, self.axis).astype(jnp.dtype(f"uint{self.word_bits}"))
 
     def unpack(self, words: jax.Array) -> jax.Array:
         """Words as int32 fields, split into groups."""
         words = split_axis(words, self.groups, self.group_words, self.axis)
-        return regroup(words, self.word_bits, self.format.bits, self.group_size, self.axis)
+        return resize(self.unpack_blocks(words), self.group_size, self.axis)
+
+    def unpack_blocks(self, words: jax.Array) -> jax.Array:
+        """The words of whole blocks as int32 fields, padding included."""
+        return self._regroup(words, self.word_bits, self.format.bits)
 
     def take(self, words: jax.Array, indices: jax.Array) -> jax.Array:
         """The int32 fields at `indices` along the packed axis."""
-        start = indices % self.group_size * self.format.bits
-        first = indices // self.group_size * self.group_words + start // self.word_bits
+        word, bit = self.locate(indices % self.group_size)
+        word += indices // self.group_size * self.group_words
         low, high = (
-            jnp.take(words, first + step, self.axis, mode="clip").astype(jnp.int32)
+            jnp.take(words, word + step, self.axis, mode="clip").astype(jnp.int32)
             for step in (0, 1)
         )
-        shift = (start % self.word_bits).astype(jnp.int32).reshape(-1, *[1] * (-self.axis - 1))
+        shift = bit.astype(jnp.int32).reshape(-1, *[1] * (-self.axis - 1))
         return (low | high << self.word_bits) >> shift & (1 << self.format.bits) - 1
+
+    def _regroup(self, x: jax.Array, old_bits: int, new_bits: int) -> jax.Array:
+        turns = x.shape[self.axis] // self.streams
+        x = split_axis(x, turns, self.streams, self.axis)
+        x = regroup(x, old_bits, new_bits, turns * old_bits // new_bits, self.axis - 1)
+        return merge_axes(x, self.axis)

@@ -11,9 +11,9 @@ def layout_for(bits, length, group_size):
 
 
 @pytest.mark.parametrize(
-    ("bits", "group_size", "word"), [(4, 32, "<u2"), (3, 20, "<u2"), (7, 300, "<u2"), (5, 3, "u1")]
+    ("bits", "group_size", "word"), [(3, 20, "<u2"), (7, 300, "<u2"), (5, 3, "u1")]
 )
-def test_each_group_is_a_bit_stream_of_its_own(bits, group_size, word):
+def test_straddling_codes_are_a_bit_stream_for_each_group(bits, group_size, word):
     layout = layout_for(bits, 2 * group_size, group_size)
     fields = np.random.default_rng(0).integers(2**bits, size=(2, group_size, 2), dtype=np.int32)
     words = np.asarray(layout.pack(jnp.asarray(fields)))
@@ -22,6 +22,15 @@ def test_each_group_is_a_bit_stream_of_its_own(bits, group_size, word):
         stored = np.split(words[:, column], 2)[group].tobytes()
         expected = sum(int(field) << i * bits for i, field in enumerate(fields[group, :, column]))
         assert int.from_bytes(stored, "little") == expected
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_block_deals_its_codes_out_to_its_words(bits):
+    fields = np.random.default_rng(0).integers(2**bits, size=(1, 64, 2), dtype=np.int32)
+    words = np.asarray(layout_for(bits, 64, 64).pack(jnp.asarray(fields)))
+    for block, word, turn in np.ndindex(2, 2 * bits, 16 // bits):
+        stored = words[block * 2 * bits + word] >> turn * bits & 2**bits - 1
+        np.testing.assert_array_equal(stored, fields[0, 32 * block + 2 * bits * turn + word])
 
 
 @pytest.mark.parametrize("bits", range(1, 9))

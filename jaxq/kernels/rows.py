@@ -43,20 +43,18 @@ def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     if not (isinstance(format, IntFormat) and format.bits in (1, 2, 4)):
         return _sum_blocks(exact, (x, *_blocks(q)), span)
 
-    # A word's low j + 1 fields are one mask away, and the whole word needs none. Shifts move into
-    # x, whose multipliers cancel the lower fields that the last operand brings along.
+    # Each field is one mask away, and its shift moves into x. The top field goes without a mask:
+    # the other multipliers cancel the lower fields that come along with it.
     places = format.bits * np.arange(layout.word_bits // format.bits)
-    by_word = _by_word(x, layout) * np.float32(0.5**places)[:, None, None]
-    is_last = (places == places[-1])[:, None, None]
-    multipliers = jnp.where(is_last, by_word, by_word - by_word[:, :, :, -1:]).reshape(x.shape)
+    by_field = _by_field(x, layout) * np.float32(0.5**places)[:, None, None, None]
+    is_top = (places == places[-1])[:, None, None, None]
+    multipliers = jnp.where(is_top, by_field, by_field - by_field[:, :, -1:]).reshape(x.shape)
 
     def masked(x: jax.Array, sums: jax.Array, words: jax.Array, grid: Grid) -> jax.Array:
         masks = [(1 << format.bits) - 1 << int(place) for place in places[:-1]]
-        operands = [
-            operand.astype(jnp.float32)
-            for word in _members(words, jnp.int32)
-            for operand in (*(word & mask for mask in masks), word)
-        ]
+        whole = _members(words, jnp.int32)
+        fields = [word & mask for mask in masks for word in whole]
+        operands = [operand.astype(jnp.float32) for operand in fields + whole]
         return _scale_sums(_sum_products(operands, x), sums, format.min, grid)
 
     return _sum_blocks(masked, (multipliers, x.sum(2, keepdims=True), *_blocks(q)), span)
@@ -76,16 +74,16 @@ def int8_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     if not straddles:
         # Field j is (word >> j * bits) - 2**bits * (word >> (j + 1) * bits). Moving that
         # subtraction into x leaves a shift, a multiply and an add for each field, with no mask.
-        by_word = _by_word(codes, layout)
-        before = jnp.pad(by_word[:, :, :, :-1], [(0, 0)] * 3 + [(1, 0)] + [(0, 0)] * 2)
-        codes = (by_word - (before << bits)).reshape(codes.shape)
+        by_field = _by_field(codes, layout)
+        before = jnp.pad(by_field[:, :, :-1], [(0, 0)] * 2 + [(1, 0)] + [(0, 0)] * 3)
+        codes = (by_field - (before << bits)).reshape(codes.shape)
 
     def integer_sums(codes: jax.Array, sums: jax.Array, words: jax.Array) -> jax.Array:
         if straddles:
             operands = _fields(words, layout, lane)
         else:
-            shifts = range(0, layout.word_bits, bits)
-            operands = [word >> shift for word in _members(words, lane) for shift in shifts]
+            whole = _members(words, lane)
+            operands = [word >> bit for bit in range(0, layout.word_bits, bits) for word in whole]
         return (_sum_products(operands, codes) - (middle * sums).astype(lane)).astype(signed_lane)
 
     # Next to float32 values in one loop, 16-bit lanes would fill only half of each vector.
@@ -119,9 +117,9 @@ def _rows_last(x: jax.Array) -> jax.Array:
     return jnp.moveaxis(x, 0, -1)[..., None]
 
 
-def _by_word(x: jax.Array, layout: Layout) -> jax.Array:
-    """Split the member axis into words and their fields."""
-    return x.reshape(*x.shape[:2], -1, layout.word_bits // layout.format.bits, *x.shape[3:])
+def _by_field(x: jax.Array, layout: Layout) -> jax.Array:
+    """Split the member axis into a word's fields, and the block's words."""
+    return x.reshape(*x.shape[:2], -1, layout.streams, *x.shape[3:])
 
 
 def _blocks(q: QuantizedTensor) -> tuple[jax.Array, Grid]:
@@ -138,7 +136,7 @@ def _fields(words: jax.Array, layout: Layout, dtype: Any) -> list[jax.Array]:
     bits, members = layout.format.bits, _members(words, dtype)
 
     def field(index: int) -> jax.Array:
-        word, shift = divmod(index * bits, layout.word_bits)
+        word, shift = layout.locate(index)
         value = members[word] >> shift
         if shift + bits > layout.word_bits:
             value |= members[word + 1] << layout.word_bits - shift

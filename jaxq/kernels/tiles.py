@@ -16,7 +16,7 @@ from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.kernels.activations import split_blocks, to_int8
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.layout import Layout
-from jaxq.packing import merge_axes, regroup, resize, split_axis
+from jaxq.packing import merge_axes, resize, split_axis
 from jaxq.tensor import QuantizedTensor
 
 _VECTOR = 16
@@ -81,11 +81,9 @@ def _dequantize(
     words: jax.Array, grid: Grid, layout: Layout, start: Index, size: int, axis: int
 ) -> jax.Array:
     """The float32 values of a piece of `words`, which is `[runs of codes, word, column]`."""
-    count = words.shape[1] * layout.word_bits // layout.format.bits
 
     def values(words: jax.Array, grid: Grid, start: Index) -> jax.Array:
         words, grid = jax.tree.map(lambda x: cut(x, start, size, axis), (words, grid))
-        fields = regroup(words, layout.word_bits, layout.format.bits, count, -2)
-        return apply_grid(field_values(fields, layout.format), grid)
+        return apply_grid(field_values(layout.unpack_blocks(words), layout.format), grid)
 
     return own_loop(values, words, grid, start)

@@ -9,5 +9,7 @@ def require(package: str) -> ModuleType:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"jaxq.llm needs {package}, from the llm extra: pip install 'jaxq[llm]'", name=package
+            f"jaxq.llm needs {package}, from the extra jaxq[llm]; in a clone of jaxq, run "
+            "pip install '.[llm]'",
+            name=package,
         ) from error
