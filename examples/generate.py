@@ -4,25 +4,26 @@ Needs the llm extra. The default model is a download of 270 MB.
 """
 
 import argparse
+import statistics
 import time
 
 from jaxq import llm
 
 TIMED_TOKENS = 64
-TIMED_RUNS = 3
+TIMED_RUNS = 7
 
 
-def tokens_per_second(model: llm.Model, prompt: str) -> float:
-    """Times decoding alone: a prompt of one token, no early stop, and the best of a few runs."""
-    last_token = model.tokenizer.encode(prompt)[-1:]
+def tokens_per_second(models: list[llm.Model], prompt: str) -> list[float]:
+    """Times decoding alone: a prompt of one token, and no early stop. The models take turns."""
 
-    def seconds() -> float:
+    def seconds(model: llm.Model) -> float:
+        last_token = model.tokenizer.encode(prompt)[-1:]
         start = time.perf_counter()
         model.generate_tokens(last_token, TIMED_TOKENS, stop_tokens=())
         return time.perf_counter() - start
 
-    seconds()  # Compiles.
-    return TIMED_TOKENS / min(seconds() for _ in range(TIMED_RUNS))
+    runs = [[seconds(model) for model in models] for _ in range(TIMED_RUNS)]
+    return [TIMED_TOKENS / statistics.median(times) for times in zip(*runs, strict=True)]
 
 
 def main() -> None:
@@ -34,18 +35,17 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=20, help="length of the printed text")
     arguments = parser.parse_args()
 
-    rows, sizes, speeds = [], [], []
-    for format in (None, "int4"):
-        try:
-            model = llm.load(arguments.model, format)
-            text = model.generate(arguments.prompt, arguments.max_tokens)
-        except (ImportError, OSError, ValueError) as error:
-            parser.exit(1, f"error: {error}\n")
-        sizes.append(model.nbytes / 1e6)
-        speeds.append(tokens_per_second(model, arguments.prompt))
-        rows.append(f"{format or 'float32':8}{sizes[-1]:8.1f}{speeds[-1]:10.1f}  {text!r}")
+    try:
+        models = [llm.load(arguments.model), llm.load(arguments.model, "int4")]
+        texts = [model.generate(arguments.prompt, arguments.max_tokens) for model in models]
+    except (ImportError, OSError, ValueError) as error:
+        parser.exit(1, f"error: {error}\n")
+    sizes = [model.nbytes / 1e6 for model in models]
+    speeds = tokens_per_second(models, arguments.prompt)
 
-    print(f"{'':8}{'MB':>8}{'tokens/s':>10}  {arguments.prompt!r} ...", *rows, sep="\n")
+    print(f"{'':8}{'MB':>8}{'tokens/s':>10}  {arguments.prompt!r} ...")
+    for row in zip(("float32", "int4"), sizes, speeds, texts, strict=True):
+        print("{:8}{:8.1f}{:10.1f}  {!r}".format(*row))
     print(f"int4 is {sizes[0] / sizes[1]:.1f}x smaller, at {speeds[1] / speeds[0]:.2f}x the speed")
 
 

@@ -21,7 +21,7 @@ Activations: TypeAlias = Literal["int8"] | None
 
 
 class LayerCache(NamedTuple):
-    keys: jax.Array  # [kv_heads, slots, head_width]
+    keys: jax.Array  # [kv_heads, head_width, slots]: the dot then has nothing to transpose.
     values: jax.Array  # [kv_heads, slots, head_width]
 
 
@@ -44,9 +44,10 @@ class Decoder:
     activations: Activations
 
     def empty_cache(self, slots: int) -> Cache:
-        shape = (self.config.kv_heads, slots, self.config.head_width)
+        heads, width = self.config.kv_heads, self.config.head_width
+        zeros = functools.partial(jnp.zeros, dtype=jnp.float32)
         return [
-            LayerCache(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
+            LayerCache(zeros((heads, width, slots)), zeros((heads, slots, width)))
             for _ in range(self.config.layers)
         ]
 
@@ -95,17 +96,17 @@ class Decoder:
         self, query_key_value: jax.Array, cache: LayerCache, positions: _Positions
     ) -> tuple[jax.Array, LayerCache]:
         heads, kv_heads, width = self.config.heads, self.config.kv_heads, self.config.head_width
-        count, slots = len(query_key_value), cache.keys.shape[1]
+        count, slots = len(query_key_value), cache.values.shape[1]
         by_head = query_key_value.reshape(count, -1, width).swapaxes(0, 1)
         queries, keys, values = jnp.split(by_head, [heads, heads + kv_heads])
         cache = LayerCache(
-            _write(cache.keys, _rotate(keys, positions), positions.start),
-            _write(cache.values, values, positions.start),
+            _write(cache.keys, _rotate(keys, positions).mT, positions.start, 2),
+            _write(cache.values, values, positions.start, 1),
         )
 
         # The heads that share a key become rows of one dot, so the cache is never repeated.
         queries = (_rotate(queries, positions) * width**-0.5).reshape(kv_heads, -1, width)
-        scores = jnp.einsum("hqw,hsw->hqs", queries, cache.keys, precision=_full_precision())
+        scores = jnp.einsum("hqw,hws->hqs", queries, cache.keys, precision=_full_precision())
         query_positions = positions.start + jnp.arange(scores.shape[1]) % count
         scores = jnp.where(jnp.arange(slots) <= query_positions[:, None], scores, -jnp.inf)
         shares = jax.nn.softmax(scores)
@@ -130,8 +131,8 @@ def _rotate(x: jax.Array, positions: _Positions) -> jax.Array:
     return (halves * positions.cos + halves[:, :, ::-1] * positions.sin).reshape(x.shape)
 
 
-def _write(buffer: jax.Array, new: jax.Array, start: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(buffer, new, start, 1, allow_negative_indices=False)
+def _write(buffer: jax.Array, new: jax.Array, start: jax.Array, axis: int) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(buffer, new, start, axis, allow_negative_indices=False)
 
 
 def _full_precision() -> lax.Precision:
