@@ -20,6 +20,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxq.formats import Format
 from jaxq.packing import merge_axes, regroup, resize, split_axis
@@ -137,7 +138,7 @@ class Layout:
             jnp.take(words, word + step, self.axis, mode="clip").astype(jnp.int32)
             for step in (0, 1)
         )
-        shift = bit.astype(jnp.int32).reshape(-1, *[1] * (-self.axis - 1))
+        shift = lax.broadcast_in_dim(bit.astype(jnp.int32), low.shape, [low.ndim + self.axis])
         return (low | high << self.word_bits) >> shift & (1 << self.format.bits) - 1
 
     def _regroup(self, x: jax.Array, old_bits: int, new_bits: int) -> jax.Array:

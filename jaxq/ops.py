@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxq.kernels.loops import Index, cut, in_pieces, paste
 from jaxq.kernels.primitive import dequant_dot
 from jaxq.kernels.reference import reference_dot
 from jaxq.kernels.strategy import Activations
+from jaxq.sharding import compiler_sharded, spec_of, vary_alike
 from jaxq.tensor import QuantizedTensor
 
 Operand = ArrayLike | QuantizedTensor
@@ -48,6 +50,24 @@ def dot(a: Operand, b: Operand, *, activations: Activations = None) -> jax.Array
 @functools.partial(jax.jit, static_argnums=2)
 def _dot(a: Any, b: Any, activations: Activations) -> jax.Array:
     _check_shapes(a.shape, b.shape)
+    product = functools.partial(_either_side, activations=activations)
+    return compiler_sharded(product, _result_spec(a, b), a, b)
+
+
+def _result_spec(a: Any, b: Any) -> list[Any]:
+    """Each axis of a product is split as in the operand that it comes from."""
+
+    def operand_spec(x: Any) -> list[Any]:
+        return spec_of(x.layout.swap(x.words) if isinstance(x, QuantizedTensor) else x)
+
+    left, right = operand_spec(a), operand_spec(b)
+    pairs = itertools.zip_longest(left[-3::-1], right[-3::-1])
+    batch = [first or second for first, second in pairs][::-1]
+    spec = [*batch, *left[-2:-1], *right[1:][-1:]]
+    return [None if axes in spec[:index] else axes for index, axes in enumerate(spec)]
+
+
+def _either_side(a: Any, b: Any, activations: Activations) -> jax.Array:
     if isinstance(b, QuantizedTensor):
         return _matmul(a, b, activations)
     if not isinstance(a, QuantizedTensor):
@@ -101,7 +121,7 @@ def _by_columns(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         tile = jax.tree.map(lambda leaf: cut(leaf, start, size, -1), q)
         return paste(out, reference_dot(x, tile), start)
 
-    out = jnp.zeros(jax.eval_shape(reference_dot, x, q).shape, x.dtype)
+    out = jnp.zeros_like(vary_alike(x, q.words)[0], shape=jax.eval_shape(reference_dot, x, q).shape)
     return in_pieces(fill, out, q.shape[-1], max(q.shape[-1] // 16, 1))
 
 

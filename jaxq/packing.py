@@ -98,7 +98,9 @@ def regroup(fields: jax.Array, old_bits: int, new_bits: int, count: int, axis: i
     old_count, new_count = period // old_bits, period // new_bits
     periods = -(-count // new_count)
     fields = split_axis(resize(fields, periods * old_count, axis), periods, old_count, axis)
-    starts = new_bits * lax.iota(jnp.int32, new_count).reshape(-1, *[1] * (-axis - 1))
+    shape = [1] * fields.ndim
+    shape[axis] = new_count
+    starts = new_bits * lax.iota(jnp.int32, new_count).reshape(shape)
 
     def moved(index: int) -> jax.Array:
         field = lax.index_in_dim(fields, index, axis).astype(jnp.int32)

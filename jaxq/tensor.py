@@ -17,6 +17,7 @@ from jaxq.formats import Format
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.layout import Layout
 from jaxq.packing import fields_to_codes
+from jaxq.sharding import compiler_sharded, spec_of
 from jaxq.rounding import divide, largest_value
 
 
@@ -175,7 +176,7 @@ class QuantizedTensor:
             raise ValueError(
                 f"a QuantizedTensor's words {words.shape} and scales {scales.shape} no longer fit "
                 f"its packed axis {layout.axis} of length {layout.length}; map, scan or stack only "
-                "over axes before that one, or use jaxq.dequantize first"
+                "over axes before that one, and do not split it in shard_map"
             )
 
     def _unsupported(self, *args: object, **kwargs: object) -> NoReturn:
@@ -249,6 +250,10 @@ def _row_indices(rows: Any, count: int) -> jax.Array:
 
 @jax.jit
 def _take_rows(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
+    return compiler_sharded(_gather, spec_of(rows), q, rows)
+
+
+def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
     layout, count = q.layout, len(q)
     flat = rows.ravel().astype(jax.dtypes.canonicalize_dtype(np.int64))
     valid = (flat >= (0 if rows.dtype.kind == "u" else -count)) & (flat < count)

@@ -98,6 +98,13 @@ def test_narrow_activations_are_rounded_only_in_the_result(q, dtype, rows):
     np.testing.assert_allclose(np.asarray(product, np.float64), expected, one_rounding, 1e-5)
 
 
+@pytest.mark.parametrize("shape", [(600, 500), (5000, 20), (20, 5000)])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_small_narrow_and_shallow_matrices(shape, rows):
+    x, q = normal(rows, shape[0]), jaxq.quantize(normal(*shape), "uint4")
+    assert_close(x @ q, x @ exact(q))
+
+
 def test_integer_activations_give_float32(q):
     x = np.arange(96)
     assert (x @ q).dtype == jnp.float32
@@ -228,6 +235,13 @@ def test_a_second_call_does_not_trace_again(q):
     other = jaxq.quantize(normal(96, 40, seed=1), "int4")
     apply(normal(96), q)
     assert_close(apply(normal(96), other), normal(96) @ exact(other))
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_with_rank_promotion_disabled(rows):
+    with jax.numpy_rank_promotion("raise"):
+        x, q = normal(rows, 33), jaxq.quantize(normal(33, 9), "int4")
+        assert_close(x @ q, x @ np.asarray(q[:], np.float64))
 
 
 def test_with_jit_disabled(q):

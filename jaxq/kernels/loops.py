@@ -1,5 +1,6 @@
-"""Control over the loops that XLA makes of an expression."""
+"""Control over the loops that XLA makes of an expression, and the order of their reads."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,8 @@ Index = jax.Array | int
 
 # Before JAX 0.11, XLA:CPU removes barriers ahead of fusion.
 _FUSES_THROUGH_BARRIERS = jax.__version_info__ < (0, 11)
-# How often `own_loop` holds its result: a conditional copies it.
-LOOP_COPIES = 2 if _FUSES_THROUGH_BARRIERS else 1
+_LINE_BYTES = 64
+_RUNS = 4
 
 
 def own_loop(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
@@ -22,9 +23,18 @@ def own_loop(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
     """
     if not _FUSES_THROUGH_BARRIERS:
         return lax.optimization_barrier(function(*lax.optimization_barrier(args)))
+    # A conditional is a fence too. It copies any operand whose axes of size 1 it would lay out
+    # differently, so those axes stay outside.
     like = jax.eval_shape(function, *args)
-    always, args = lax.optimization_barrier((True, args))
-    return lax.cond(always, function, lambda *_: jnp.zeros_like(like), *args)
+    always, squeezed = lax.optimization_barrier((True, jax.tree.map(jnp.squeeze, args)))
+
+    def compute(*squeezed: Any) -> jax.Array:
+        restored = jax.tree.map(lambda x, arg: x.reshape(jnp.shape(arg)), squeezed, args)
+        return function(*restored).squeeze()
+
+    return lax.cond(always, compute, lambda *_: jnp.zeros_like(like).squeeze(), *squeezed).reshape(
+        like.shape
+    )
 
 
 def in_pieces(
@@ -64,3 +74,21 @@ def paste(out: jax.Array, piece: jax.Array, *starts: Index) -> jax.Array:
     indices = [jnp.int32(start) for start in (0,) * (out.ndim - len(starts)) + starts]
     piece = piece.astype(out.dtype)
     return lax.dynamic_update_slice(out, piece, indices, allow_negative_indices=False)
+
+
+def after_prefetching(x: jax.Array, arrays: Any) -> jax.Array:
+    """`x`, once a value from each cache line of `arrays` has been read, in a few long runs."""
+
+    def read(runs: jax.Array) -> jax.Array:
+        bits = jnp.dtype(f"uint{8 * runs.dtype.itemsize}")
+        return functools.reduce(jnp.add, (runs[run, :, 0].view(bits) for run in range(_RUNS)))
+
+    def touch(array: jax.Array) -> jax.Array:
+        per_line = _LINE_BYTES // array.dtype.itemsize
+        lines = array.size // (_RUNS * per_line)
+        runs = array.ravel()[: _RUNS * lines * per_line].reshape(_RUNS, lines, per_line)
+        return own_loop(read, runs)[0].astype(jnp.int32)
+
+    large = [a for a in jax.tree.leaves(arrays) if a.nbytes >= _RUNS * _LINE_BYTES]
+    nothing = sum(map(touch, lax.stop_gradient(large))) * lax.optimization_barrier(jnp.int32(0))
+    return x + nothing.astype(x.dtype)

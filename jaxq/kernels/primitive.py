@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxq.kernels.strategy import Activations, matmul
+from jaxq.sharding import vary_alike
 from jaxq.tensor import QuantizedTensor
 
 dequant_dot_p = Primitive("dequant_dot")
@@ -25,7 +26,7 @@ dequant_dot_p = Primitive("dequant_dot")
 def dequant_dot(x: jax.Array, q: QuantizedTensor, activations: Activations = None) -> jax.Array:
     """`[*stack, *rows, K] @ [*stack, K, N]`, for a `q` whose packed axis is -2."""
     leaves, structure = jax.tree.flatten(q)
-    return dequant_dot_p.bind(x, *leaves, structure=structure, activations=activations)
+    return dequant_dot_p.bind(*vary_alike(x, *leaves), structure=structure, activations=activations)
 
 
 def _compute(

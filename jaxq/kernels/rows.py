@@ -20,7 +20,7 @@ from jax import lax
 from jaxq.formats import IntFormat
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.kernels.activations import INT8_MAX, split_blocks, to_int8
-from jaxq.kernels.loops import LOOP_COPIES, own_loop
+from jaxq.kernels.loops import own_loop
 from jaxq.layout import Layout
 from jaxq.tensor import QuantizedTensor
 
@@ -46,8 +46,8 @@ def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     # Each field is one mask away, and its shift moves into x. The top field goes without a mask:
     # the other multipliers cancel the lower fields that come along with it.
     places = format.bits * np.arange(layout.word_bits // format.bits)
-    by_field = _by_field(x, layout) * np.float32(0.5**places)[:, None, None, None]
-    is_top = (places == places[-1])[:, None, None, None]
+    by_field = _by_field(x, layout) * np.float32(0.5**places).reshape(1, 1, -1, 1, 1, 1)
+    is_top = (places == places[-1]).reshape(1, 1, -1, 1, 1, 1)
     multipliers = jnp.where(is_top, by_field, by_field - by_field[:, :, -1:]).reshape(x.shape)
 
     def masked(x: jax.Array, sums: jax.Array, words: jax.Array, grid: Grid) -> jax.Array:
@@ -104,7 +104,7 @@ def row_bytes(q: QuantizedTensor, int8: bool) -> int:
     shape = (layout.groups, layout.group_blocks)
     outer, inner = _spans(shape, _STREAMS if int8 else _float_span(q))
     totals = (2 if layout.format.bits <= 4 else 4) * blocks if int8 else 0
-    return LOOP_COPIES * columns * (totals + 5 * blocks // (outer * inner)) + 8 * layout.length
+    return columns * (totals + 5 * blocks // (outer * inner)) + 8 * layout.length
 
 
 def _float_span(q: QuantizedTensor) -> int:

@@ -20,6 +20,7 @@ from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxq.llm.weights import Matrix, Weights, read_weights
 
 if TYPE_CHECKING:
+    from jaxq.fitting import Method
     from jaxq.formats import FormatLike
     from jaxq.quantization import GroupSize
 
@@ -123,6 +124,7 @@ def load(
     format: "FormatLike | None" = None,
     *,
     group_size: "GroupSize | None" = None,
+    fit: "Method" = "mse",
     activations: Activations = "int8",
 ) -> Model:
     """Loads a Llama model, quantizing each matrix as it is read.
@@ -131,6 +133,7 @@ def load(
         source: A hub id, or a folder with `config.json` and safetensors weights.
         format: The format of every matrix, as in `jaxq.quantize`. None keeps them in float32.
         group_size: As in `jaxq.quantize`. Groups run along each matrix's input axis.
+        fit: As in `jaxq.quantize`. "minmax" loads faster, and rounds a little worse.
         activations: "int8" rounds the inputs of quantized matrices, for speed, and None does not.
             A float32 model never rounds them.
     """
@@ -138,7 +141,7 @@ def load(
     def convert(matrix: jax.Array) -> Matrix:
         if format is None:
             return matrix
-        return jaxq.quantize(matrix, format, axis=-1, group_size=group_size)
+        return jaxq.quantize(matrix, format, axis=-1, group_size=group_size, fit=fit)
 
     if activations not in ("int8", None):
         raise ValueError(f"activations is {activations!r}; use 'int8' or None")

@@ -11,12 +11,12 @@ from jax import lax
 import jaxq
 from jaxq.kernels.reference import reference_dot
 from jaxq.kernels.rows import float_rows, int8_rows
-from jaxq.kernels.tiles import Tiling, across_groups, along_groups
+from jaxq.kernels.tiles import Tiling, across_groups, by_columns, by_depth
 
 # Float32 sums of a few hundred terms err by a few times 2**-24 of the result's norm.
 FLOAT32_ROUNDING = 2e-6
 # Pieces that divide neither the rows nor the columns below.
-TILING = Tiling(rows=2, columns=32, parts=2, precision=lax.Precision.HIGHEST)
+TILING = Tiling(rows=2, size=64, parts=2, precision=lax.Precision.HIGHEST)
 
 INTEGER_CASES = [
     ("int4", 32, 256),
@@ -76,8 +76,9 @@ def test_float_kernels_match_the_reference(case):
     expected = jax.jit(reference_dot)(x, q)
     assert error(expected, x @ float64_weights(q)) < FLOAT32_ROUNDING
     assert error(jax.jit(float_rows)(x, q), expected) < FLOAT32_ROUNDING
-    tiled = functools.partial(along_groups, tiling=TILING, int8=False)
-    assert error(jax.jit(tiled)(x, q), expected) < FLOAT32_ROUNDING
+    for kernel in (by_columns, by_depth):
+        tiled = functools.partial(kernel, tiling=TILING, int8=False)
+        assert error(jax.jit(tiled)(x, q), expected) < FLOAT32_ROUNDING
 
     across = jax.jit(functools.partial(across_groups, tiling=TILING))(expected, q.T)
     assert error(across, jax.jit(reference_dot)(expected, q.T)) < FLOAT32_ROUNDING
@@ -88,8 +89,9 @@ def test_int8_kernels_match_the_reference_on_rounded_activations(case):
     x, q = operands(*case)
     expected = jax.jit(reference_dot)(rounded_to_int8(x, q), q)
     assert error(jax.jit(int8_rows)(x, q), expected) < FLOAT32_ROUNDING
-    tiled = functools.partial(along_groups, tiling=TILING, int8=True)
-    assert error(jax.jit(tiled)(x, q), expected) < FLOAT32_ROUNDING
+    for kernel in (by_columns, by_depth):
+        tiled = functools.partial(kernel, tiling=TILING, int8=True)
+        assert error(jax.jit(tiled)(x, q), expected) < FLOAT32_ROUNDING
 
 
 @pytest.mark.parametrize("kernel", [float_rows, int8_rows])

@@ -26,7 +26,7 @@ def round_matrices(llama, format, group_size=None):
     """Gives the reference the weights that a quantized model holds."""
     for name, tensor in llama.tensors.items():
         if tensor.ndim == 2:
-            quantized = jaxq.quantize(tensor, format, axis=-1, group_size=group_size)
+            quantized = jaxq.quantize(tensor, format, axis=-1, group_size=group_size, fit="mse")
             llama.tensors[name] = np.asarray(jaxq.dequantize(quantized))
 
 

@@ -1,0 +1,34 @@
+"""Running on arrays whose sharding is part of their type."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+
+def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """Under `shard_map`, let all vary over the same mesh axes. Their gradients are then summed."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+    return [
+        lax.pcast(array, axes, to="varying") if axes else array
+        for array, axes in zip(arrays, missing, strict=True)
+    ]
+
+
+def spec_of(x: jax.Array) -> list[Any]:
+    """The explicit mesh axes that each axis of `x` is split over."""
+    return list(jax.typeof(x).sharding.spec)
+
+
+def compiler_sharded(function: Callable[..., Any], spec: list[Any], *args: Any) -> Any:
+    """Call `function`. On an explicit mesh, XLA shards its inside, and the result gets `spec`."""
+    for leaf in jax.tree.leaves(args):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if AxisType.Explicit in mesh.axis_types:
+            with jax.sharding.use_abstract_mesh(mesh):
+                result = NamedSharding(mesh, PartitionSpec(*spec))
+                return jax.sharding.auto_axes(function, out_sharding=result)(*args)
+    return function(*args)
