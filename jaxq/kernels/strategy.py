@@ -34,7 +34,8 @@ def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations, platform:
     # Unpacking again for each row beats writing tiles out, up to a row count that depends on how
     # cheap the unpacking is. In 16-bit lanes it keeps up with an AVX2 float dot at any count.
     cheap = integers and q.format.bits in (1, 2, 4)
-    few_rows = (int8 or rows <= 5) if cheap else rows <= 2
+    most_rows = 10 if budget > _TILE_BYTES else 5
+    few_rows = (int8 or rows <= most_rows) if cheap else rows <= 2
     by_rows = platform == "cpu" and few_rows and not layout.swapped and layout.block_size >= 8
     if by_rows and (at_once := budget // row_bytes(q, int8)):
         kernel = int8_rows if int8 else float_rows

@@ -24,7 +24,7 @@ def temporary_bytes(function, *args):
 
 
 @pytest.mark.parametrize("columns", [4096, 11008])
-@pytest.mark.parametrize("rows", [1, 2, 5, 32, 512])
+@pytest.mark.parametrize("rows", [1, 2, 10, 32, 512])
 @pytest.mark.parametrize("activations", [None, "int8"])
 def test_temporaries_are_under_an_eighth_of_the_matrix(columns, rows, activations):
     dot = functools.partial(jaxq.dot, activations=activations)
