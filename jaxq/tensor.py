@@ -17,8 +17,8 @@ from jaxq.formats import Format
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.layout import Layout
 from jaxq.packing import fields_to_codes
-from jaxq.sharding import compiler_sharded, spec_of
 from jaxq.rounding import divide, largest_value
+from jaxq.sharding import compiler_sharded, spec_of
 
 
 @jax.tree_util.register_dataclass
