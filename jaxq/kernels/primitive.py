@@ -103,6 +103,6 @@ dequant_dot_p.def_abstract_eval(_result_type)
 batching.primitive_batchers[dequant_dot_p] = _batch
 ad.primitive_jvps[dequant_dot_p] = _jvp
 ad.primitive_transposes[dequant_dot_p] = _transpose
-for _platform in ("cpu", None):
+for _platform in ("cpu", "cuda", None):
     _kernel = functools.partial(_compute, platform=_platform or "any")
     mlir.register_lowering(dequant_dot_p, mlir.lower_fun(_kernel, False), platform=_platform)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq.formats import IntFormat
+from jaxq.kernels.gpu import fits_hopper, has_hopper, hopper_dot
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste
 from jaxq.kernels.rows import float_rows, int8_rows, row_bytes
 from jaxq.kernels.tiles import Tiling, across_groups, by_columns, by_depth
@@ -27,6 +28,8 @@ def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations, platform:
     out = jnp.zeros_like(x, shape=(rows, columns))
     if rows * depth * columns == 0:
         return out
+    if platform == "cuda" and has_hopper() and fits_hopper(q):
+        return hopper_dot(x, q)
     integers = isinstance(q.format, IntFormat)
     int8 = activations == "int8" and integers and not layout.swapped
     budget = max(4 * depth * columns // 9, _SMALL_BYTES)  # Under 1/8 of the float32 matrix.
