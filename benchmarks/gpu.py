@@ -14,7 +14,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves memory
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.mosaic.gpu import profiler
 from timing import copies_needed
 
 import jaxq
@@ -35,8 +34,8 @@ def seconds_each(run) -> float:
     return statistics.median([once() for _ in range(4)][1:])
 
 
-def time_jax(product, x: jax.Array, weight) -> tuple[float, float]:
-    """Seconds for each product: inside its kernels, and by the clock, launches included."""
+def time_jax(product, x: jax.Array, weight) -> float:
+    """Seconds for each product by the clock, launches included."""
     copies = [jax.tree.map(jnp.copy, weight) for _ in range(copies_needed(weight.nbytes))]
     product = jax.jit(product)
 
@@ -50,9 +49,7 @@ def time_jax(product, x: jax.Array, weight) -> tuple[float, float]:
             results.append(result)
         return results
 
-    clock = seconds_each(functools.partial(chain, x, copies))
-    _, times = profiler.Cupti(finalize=False).measure(chain, iterations=3)(x, copies)
-    return statistics.median(times) / 1e3 / CHAIN, clock
+    return seconds_each(functools.partial(chain, x, copies))
 
 
 def time_torch(rows: int, columns: int) -> float:
@@ -97,9 +94,9 @@ def main() -> None:
         weights = {name: jaxq.quantize(w, name, group_size=size) for name, size in FORMATS.items()}
         for rows in arguments.rows:
             x = jax.random.normal(jax.random.key(1), (rows, DEPTH), jnp.bfloat16)
-            dense, dense_clock = time_jax(jnp.dot, x, w)
-            print(f"{DEPTH} x {columns}, {rows} rows: in kernels, then by the clock")
-            print(f"  {'bfloat16':14}{1e6 * dense:8.1f} us{1e6 * dense_clock:26.1f} us")
+            dense = time_jax(jnp.dot, x, w)
+            print(f"{DEPTH} x {columns}, {rows} rows")
+            print(f"  {'bfloat16':14}{1e6 * dense:8.1f} us")
             for name, q in weights.items():
                 exact = jnp.dot(
                     x.astype(jnp.float32), jaxq.dequantize(q, jnp.float32), precision="highest"
@@ -107,17 +104,16 @@ def main() -> None:
                 error = jnp.linalg.norm(x @ q - exact) / jnp.linalg.norm(exact)
                 if not error < 2e-3:  # Rounding to bfloat16 gives 1.7e-3.
                     raise SystemExit(f"{name} is wrong: relative error {error:.1e}")
-                ours, clock = time_jax(jaxq.dot, x, q)
-                plain, _ = time_jax(lambda x, q: x @ jaxq.dequantize(q), x, q)
+                ours = time_jax(jaxq.dot, x, q)
+                plain = time_jax(lambda x, q: x @ jaxq.dequantize(q), x, q)
                 print(
                     f"  {name:14}{1e6 * ours:8.1f} us {dense / ours:5.2f}x "
-                    f"{q.nbytes / ours / 1e12:5.2f} TB/s{1e6 * clock:8.1f} us "
-                    f"{dense_clock / clock:5.2f}x   plain XLA {1e6 * plain:.1f} us",
+                    f"{q.nbytes / ours / 1e12:5.2f} TB/s   plain XLA {1e6 * plain:.1f} us",
                     flush=True,
                 )
             if rows <= 64:  # PyTorch's kernel is meant for few rows.
                 try:
-                    print(f"  {'PyTorch int4':14}{1e6 * time_torch(rows, columns):37.1f} us")
+                    print(f"  {'PyTorch int4':14}{1e6 * time_torch(rows, columns):8.1f} us")
                 except ImportError:
                     print("  PyTorch is not installed")
 
