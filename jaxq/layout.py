@@ -56,6 +56,11 @@ class Layout:
         return cls(format, length, max(min(group_size, length), 1), axis - swapped, swapped)
 
     @property
+    def tensor_axis(self) -> int:
+        """The grouped axis in the tensor's own orientation."""
+        return -1 if self.swapped else self.axis
+
+    @property
     def groups(self) -> int:
         return -(-self.length // self.group_size)
 

@@ -176,7 +176,7 @@ def _given_grid(
         raise ValueError(
             f"{layout.format.name} is symmetric, and takes no zero_point or offset; leave it out"
         )
-    axis = -1 if layout.swapped else layout.axis
+    axis = layout.tensor_axis
     full = [1] * len(shape) if shared else list(shape)
     full[axis] = layout.groups
 

@@ -53,7 +53,7 @@ class QuantizedTensor:
     @property
     def axis(self) -> int:
         """The axis that groups run along, counted from the end."""
-        return -1 if self.layout.swapped else self.layout.axis
+        return self.layout.tensor_axis
 
     @property
     def group_size(self) -> int:
