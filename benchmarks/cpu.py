@@ -13,7 +13,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-import peers
+from peers import ort, qwix
 from timing import Calls, copies_needed, machine, race
 from vectorization import count_multiplies
 
@@ -22,7 +22,7 @@ import jaxq
 SHAPES = [(4096, 11008), (4096, 4096)]
 ROWS = [1, 2, 4, 8, 16, 32, 64, 128, 512]
 GROUP_SIZE = 32
-TOLERANCES = {"int8": 1e-2, "Qwix": 0.2}  # Qwix rounds the weights its own way.
+TOLERANCES = {"int8": 1e-2, "Qwix": 0.2, "ONNX Runtime": 0.2}  # They round their own way.
 
 
 def report(what: str, measured: str, target: str = "", met: bool | None = None) -> None:
@@ -67,11 +67,11 @@ def products(depth: int, columns: int, row_counts: list[int]) -> None:
             turned = jax.jit(lambda x, w: (w @ x[0])[None])
             contestants["dense [out, in]"] = rotated(turned, x, [copy.T for copy in dense])
             for name, make in {
-                "Qwix": functools.partial(peers.qwix, x, w, GROUP_SIZE),
-                "ONNX Runtime": functools.partial(peers.onnxruntime, x, q),
+                "Qwix": lambda: qwix.Dot(np.asarray(w), GROUP_SIZE),
+                "ONNX Runtime": lambda: ort.MatMulNBits(np.asarray(w), 4, GROUP_SIZE, False),
             }.items():
                 try:
-                    contestants[name] = make()
+                    contestants[name] = make().calls(np.asarray(x))
                 except ImportError as error:
                     report(f"1 row, float, against {name}", f"not run: {str(error).split(' (')[0]}")
         if rows == 16:
