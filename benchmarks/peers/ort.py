@@ -71,6 +71,8 @@ class MatMulNBits:
             ort.InferenceSession(model, options, ["CPUExecutionProvider"])
             for _ in range(copies_needed(self.nbytes))
         ]
+        for call in self.calls(np.zeros((1, depth), np.float32)):
+            call()  # A model's first run is slower.
 
     def weights(self, columns: np.ndarray) -> np.ndarray:
         return self._lines[columns % DISTINCT_COLUMNS].T
