@@ -1,16 +1,19 @@
 """Quantized tensors for JAX that are smaller and faster than float."""
 
-from jaxq.formats import FloatFormat, IntFormat, get_format
+from jaxq.assembly import from_codes
+from jaxq.formats import BlockFormat, FloatFormat, IntFormat, TableFormat, get_format
 from jaxq.minifloat import decode, encode
 from jaxq.ops import dot
 from jaxq.packing import pack, unpack
-from jaxq.quantization import from_codes, quantize
+from jaxq.quantization import quantize
 from jaxq.tensor import QuantizedTensor, dequantize
 
 __all__ = [
+    "BlockFormat",
     "FloatFormat",
     "IntFormat",
     "QuantizedTensor",
+    "TableFormat",
     "decode",
     "dequantize",
     "dot",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxq.formats import FloatFormat, Format
+from jaxq.formats import FloatFormat, Format, TableFormat
 
 AnyArray = jax.Array | np.ndarray[Any, Any]
 
@@ -54,10 +54,17 @@ def integer_array(x: Any, name: str, format: Format) -> AnyArray:
     return x if x.dtype.kind in "iu" else x.astype(np.int8)
 
 
+def holds_codes(x: AnyArray, format: Format) -> bool:
+    """Whether scales are given as a small float's bits: in uint8, or in that float's own dtype."""
+    return isinstance(format, FloatFormat) and x.dtype.name in ("uint8", format.name)
+
+
 def code_range(format: Format) -> tuple[int, int]:
     """The lowest and highest code. A float's code is its bit pattern."""
     if isinstance(format, FloatFormat):
         return 0, (1 << format.bits) - 1
+    if isinstance(format, TableFormat):
+        return 0, len(format.values) - 1
     return format.min, format.max
 
 
@@ -89,6 +96,10 @@ def float_dtype(dtype: DTypeLike, name: str) -> np.dtype[Any]:
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{name}={np.dtype(dtype)} is not a float type; use one such as float32")
     return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def has_nan(dtype: DTypeLike) -> bool:
+    return bool(np.isnan(np.float32(np.nan).astype(dtype)))
 
 
 def scale_dtype(dtype: DTypeLike) -> np.dtype[Any]:

@@ -4,6 +4,7 @@ Groups are float32 arrays whose members lie along `axis`. Results keep that axis
 """
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import jax
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats import FloatFormat, Format
+from jaxq.formats import Format, IntFormat, SignFormat, is_asymmetric
 from jaxq.grid import Grid, apply_grid, field_values, to_fields
 from jaxq.rounding import as_bits, divide, from_bits, largest_value, round_magnitude
+from jaxq.signs import best_sign_scale
 
 Method = Literal["minmax", "percentile", "mse"]
 
@@ -30,28 +32,38 @@ class Fit:
     method: Method
     percentile: float
     scale_dtype: np.dtype[Any]
+    # Whether scales may be negative.
+    signed: bool = True
+    # If scales are powers of two, the smallest and the largest of them.
+    powers: tuple[float, float] | None = None
 
 
 def fit_grid(
     groups: jax.Array, axis: int, format: Format, fit: Fit, zero_point: jax.Array | None
 ) -> Grid:
     """Fit a grid to each group. Scale and offset are values of `fit.scale_dtype`, in float32."""
+    if isinstance(format, SignFormat):
+        scale = best_sign_scale(groups, axis, format)
+        if fit.powers:  # Rounding 4/3 of it down gives the nearest power.
+            return Grid(_power_below(scale * (4 / 3), format, fit.powers), None, None)
+        return Grid(round_magnitude(scale, fit.scale_dtype), None, None)
+    symmetric = not is_asymmetric(format)
     low, high = groups.min(axis, keepdims=True), groups.max(axis, keepdims=True)
-    if fit.method == "percentile" and format.signed:
+    if fit.method == "percentile" and symmetric:
         limit = _percentile(jnp.abs(groups), axis, fit.percentile)
         low, high = jnp.clip(low, -limit, limit), jnp.clip(high, -limit, limit)
     elif fit.method == "percentile":
         low = -_percentile(-groups, axis, fit.percentile)
         high = _percentile(groups, axis, fit.percentile)
     if fit.method != "mse":
-        return _cover(low, high, format, fit.scale_dtype, zero_point)
+        return _cover(low, high, format, fit, zero_point)
 
-    centre = 0.0 if format.signed or zero_point is not None else low / 2 + high / 2
+    centre = 0.0 if symmetric or zero_point is not None else low / 2 + high / 2
     magnitude = jnp.maximum(-low, high)
 
     def shrunk(share: jax.Array) -> Grid:
         ends = (end + (share - 1) * (end - centre) for end in (low, high))
-        return _cover(next(ends), next(ends), format, fit.scale_dtype, zero_point)
+        return _cover(next(ends), next(ends), format, fit, zero_point)
 
     def error(share: jax.Array) -> jax.Array:
         grid = shrunk(share)
@@ -89,10 +101,13 @@ def _cover(
     low: jax.Array,
     high: jax.Array,
     format: Format,
-    dtype: np.dtype[Any],
+    fit: Fit,
     zero_point: jax.Array | None,
 ) -> Grid:
     """The grid that brings everything from `low` to `high` within half a step of a code."""
+    dtype, largest, opposite = fit.scale_dtype, jnp.maximum(-low, high), jnp.minimum(-low, high)
+    if fit.powers:
+        return Grid(_power_below(largest, format, fit.powers), zero_point, None)
 
     def at_least(scale: jax.Array) -> jax.Array:
         # A quotient may have been flushed to zero; only a group of zeros gets a zero scale.
@@ -103,22 +118,35 @@ def _cover(
         zero = zero_point.astype(jnp.float32)
         scale = jnp.maximum(divide(high, format.max - zero), divide(low, format.min - zero))
         return Grid(at_least(scale), zero_point, None)
-    if not format.signed:
+    if is_asymmetric(format):
         offset = round_magnitude(low, dtype, up=low < 0)
         offset = jnp.where(offset > low, 0, offset)  # `dtype` has nothing between 0 and `low`.
         scale = 2 * divide(high / 2 - offset / 2, format.max)
         # Even a constant group gets a step, so that its offset can be stated as a zero point.
         return Grid(at_least(jnp.maximum(scale, jnp.abs(offset) * 2.0**-24)), None, offset)
-    largest = jnp.maximum(-low, high)
-    if isinstance(format, FloatFormat) or format.bits == 8:
+    if format.min == -format.max or format == IntFormat(8, signed=True):
         return Grid(at_least(divide(largest, format.max)), None, None)
+    if not fit.signed:
+        scale = jnp.maximum(divide(high, max(format.max, 0)), divide(low, min(format.min, 0)))
+        return Grid(at_least(scale), None, None)
+    if not isinstance(format, IntFormat):  # The largest value goes on the table's longer side.
+        shorter, longer = sorted((-format.min, format.max))
+        scale = at_least(jnp.maximum(divide(largest, longer), divide(opposite, max(shorter, 0))))
+        flip = high > -low if longer > format.max else high < -low
+        return Grid(jnp.where(flip, -scale, scale), None, None)
     # A signed scale puts the largest value on the lowest code, which has no positive twin. At 8
     # bits that would gain under 1%, and scales stay positive as other libraries expect.
-    opposite = jnp.minimum(-low, high)
     scale = round_magnitude(largest / -format.min, dtype)
     needed = jnp.maximum(divide(opposite, format.max + 0.5), divide(largest, 0.5 - format.min))
     scale = jnp.maximum(scale, at_least(needed))
     return Grid(jnp.where(high > -low, -scale, scale), None, None)
+
+
+def _power_below(largest: jax.Array, format: Format, powers: tuple[float, float]) -> jax.Array:
+    """The MX rule: `largest` lands among the values that have the format's highest exponent."""
+    _, exponent = math.frexp(format.max if format.max > 0 else format.min)
+    scale = from_bits(as_bits(largest) & 0x7F800000) * 2.0 ** (1 - exponent)
+    return jnp.where(largest == 0, 0, jnp.clip(scale, *powers))
 
 
 def _percentile(groups: jax.Array, axis: int, percentile: float) -> jax.Array:

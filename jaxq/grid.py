@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxq import minifloat
-from jaxq.formats import FloatFormat, Format
+from jaxq.formats import FloatFormat, Format, TableFormat
+from jaxq.nearest import nearest_entry
 from jaxq.rounding import Rounding, divide, round_to_integer
+from jaxq.tables import look_up
 
 
 class Grid(NamedTuple):
@@ -22,7 +24,10 @@ def field_values(fields: jax.Array, format: Format) -> jax.Array:
     """The float32 numbers that int32 `fields` mean before scaling."""
     if isinstance(format, FloatFormat):
         return minifloat.finite_values(fields, format)
-    return (fields + format.min).astype(jnp.float32)
+    if isinstance(format, TableFormat):
+        return look_up(fields, format.values)
+    first, step = format.ladder
+    return (first + (fields if step == 1 else step * fields)).astype(jnp.float32)
 
 
 def apply_grid(values: jax.Array, grid: Grid) -> jax.Array:
@@ -46,6 +51,10 @@ def to_fields(
     if isinstance(format, FloatFormat):
         steps = jnp.clip(steps, format.min, format.max)
         return minifloat.to_codes(steps, format, True, rounding, key).astype(jnp.int32)
+    if isinstance(format, TableFormat):
+        return nearest_entry(steps, format.values, rounding, key)
+    if format.ladder[1] != 1:  # Between -1 and 1, a tie goes up.
+        return nearest_entry(steps, (format.min, format.max), rounding, key)
     if grid.zero_point is None:
         codes = round_to_integer(steps, rounding, key)
     else:

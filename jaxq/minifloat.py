@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxq import checks
-from jaxq.formats import FloatFormat, FormatLike, get_format
+from jaxq.formats import FloatFormat, FormatLike, get_element
 from jaxq.rounding import (
     FLOAT32_BIAS,
     FLOAT32_MANTISSA_BITS,
@@ -55,7 +55,7 @@ def decode(bits: ArrayLike, format: FormatLike) -> jax.Array:
 
 
 def _float_format(format: FormatLike) -> FloatFormat:
-    format = get_format(format)
+    format = get_element(format)
     if not isinstance(format, FloatFormat):
         raise ValueError(
             f"format={format.name!r} is not a float format; use one such as 'float8_e4m3fn', "

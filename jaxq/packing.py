@@ -17,7 +17,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxq import checks
-from jaxq.formats import Format, FormatLike, get_format
+from jaxq.formats import Format, FormatLike, get_element
 
 
 def pack(codes: ArrayLike, format: FormatLike, offset_binary: bool = False) -> jax.Array:
@@ -29,7 +29,7 @@ def pack(codes: ArrayLike, format: FormatLike, offset_binary: bool = False) -> j
     >>> [hex(byte) for byte in pack(jnp.array([5, -3, 7, -8]), "int4").tolist()]
     ['0xd5', '0x87']
     """
-    format = get_format(format)
+    format = get_element(format)
     codes = checks.integer_array(codes, "codes", format)
     if codes.ndim == 0:
         raise ValueError("codes is a scalar, and has no axis to pack; reshape it to (1,)")
@@ -46,8 +46,8 @@ def unpack(
     >>> unpack(jnp.array([0xD5, 0x87]), "int4", 3).tolist()
     [5, -3, 7]
     """
-    format, count = get_format(format), checks.integer(count, "count")
-    data = checks.code_array(data, "data", get_format("uint8"))
+    format, count = get_element(format), checks.integer(count, "count")
+    data = checks.code_array(data, "data", get_element("uint8"))
     if data.ndim == 0:
         raise ValueError("data is a scalar, and has no axis to unpack; reshape it to (1,)")
     held = data.shape[-1] * 8 // format.bits
@@ -61,10 +61,9 @@ def unpack(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _pack(codes: jax.Array, format: Format, offset_binary: bool) -> jax.Array:
-    low, _ = checks.code_range(format)
-    fields = saturate(codes, format).astype(jnp.int32) - low
+    fields = codes_to_fields(saturate(codes, format), format)
     if not offset_binary:
-        fields ^= -low
+        fields = fields - _zero_field(format) & (1 << format.bits) - 1
     size = -(-codes.shape[-1] * format.bits // 8)
     return regroup(fields, format.bits, 8, size, axis=-1).astype(jnp.uint8)
 
@@ -73,8 +72,14 @@ def _pack(codes: jax.Array, format: Format, offset_binary: bool) -> jax.Array:
 def _unpack(data: jax.Array, format: Format, count: int, offset_binary: bool) -> jax.Array:
     fields = regroup(data, 8, format.bits, count, axis=-1)
     if not offset_binary:
-        fields ^= -checks.code_range(format)[0]
+        fields = fields + _zero_field(format) & (1 << format.bits) - 1
     return fields_to_codes(fields, format)
+
+
+def _zero_field(format: Format) -> int:
+    """The field of code 0, which two's complement stores as 0."""
+    first, step = format.ladder or (0, 1)
+    return -first // step
 
 
 def saturate(codes: checks.AnyArray, format: Format) -> checks.AnyArray:
@@ -85,8 +90,14 @@ def saturate(codes: checks.AnyArray, format: Format) -> checks.AnyArray:
 
 def fields_to_codes(fields: jax.Array, format: Format) -> jax.Array:
     """Offset-binary bit fields as int8 or uint8 codes."""
-    low, _ = checks.code_range(format)
-    return (fields + low).astype(jnp.int8 if low else jnp.uint8)
+    first, step = format.ladder or (0, 1)
+    return (first + step * fields).astype(jnp.int8 if first else jnp.uint8)
+
+
+def codes_to_fields(codes: ArrayLike, format: Format) -> jax.Array:
+    """The int32 fields of `codes`. Where there is no code 0, it gives the field of 1."""
+    first, step = format.ladder or (0, 1)
+    return lax.div(jnp.asarray(codes, jnp.int32) + (step - 1 - first), jnp.int32(step))
 
 
 def regroup(fields: jax.Array, old_bits: int, new_bits: int, count: int, axis: int) -> jax.Array:
@@ -121,6 +132,22 @@ def resize(x: jax.Array, size: int, axis: int) -> jax.Array:
     padding = [(0, 0)] * x.ndim
     padding[axis] = (0, size - x.shape[axis])
     return jnp.pad(x, padding)
+
+
+def repeat(x: jax.Array, times: int, size: int, axis: int) -> jax.Array:
+    """Repeat each entry along a negative `axis`, and cut it to `size`. One entry may broadcast."""
+    if x.shape[axis] == 1:
+        return x
+    repeated = jnp.broadcast_to(
+        jnp.expand_dims(x, axis), (*x.shape[:axis], x.shape[axis], times, *x.shape[axis:][1:])
+    )
+    return resize(merge_axes(repeated, axis), size, axis)
+
+
+def in_runs(x: jax.Array, run: int, axis: int) -> jax.Array:
+    """Split a negative `axis` into runs of one length, padding the last with zeros."""
+    count = -(-x.shape[axis] // run)
+    return split_axis(resize(x, count * run, axis), count, run, axis)
 
 
 def split_axis(x: jax.Array, outer: int, inner: int, axis: int) -> jax.Array:

@@ -1,7 +1,8 @@
-"""Making a `QuantizedTensor`, from floats or from existing codes."""
+"""`quantize`: from floats to a `QuantizedTensor`."""
 
+import dataclasses
 import functools
-from typing import Any, Literal, NoReturn, get_args
+from typing import Any, NoReturn, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +10,17 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq import checks, minifloat
+from jaxq import checks
+from jaxq.assembly import assemble
 from jaxq.fitting import Fit, Method, fit_grid, fits
-from jaxq.formats import FloatFormat, Format, FormatLike, get_format
+from jaxq.formats import FloatFormat, FormatLike, SuperGroupSize, is_asymmetric, is_power_of_two
+from jaxq.given import given_grid, given_super_grid
 from jaxq.grid import Grid, to_fields
-from jaxq.layout import Layout
-from jaxq.packing import saturate, split_axis
-from jaxq.rounding import FLOAT32_MAX, Rounding, absmax
-from jaxq.tensor import QuantizedTensor, spread
-
-GroupSize = int | Literal["channel", "tensor"]
+from jaxq.levels import to_levels
+from jaxq.packing import codes_to_fields, split_axis
+from jaxq.planning import GroupSize, Plan, make_plan
+from jaxq.rounding import FLOAT32_MAX, Rounding, absmax, largest_value
+from jaxq.tensor import QuantizedTensor
 
 
 def quantize(
@@ -34,6 +36,9 @@ def quantize(
     fit: Method = "minmax",
     percentile: float = 99.9,
     scale_dtype: DTypeLike = jnp.bfloat16,
+    scale_format: FormatLike | None = None,
+    super_group_size: SuperGroupSize | None = None,
+    super_scale: ArrayLike | None = None,
 ) -> QuantizedTensor:
     """Round a float array to a few bits a value.
 
@@ -43,8 +48,9 @@ def quantize(
         axis: The axis that groups run along, normally the one that a product contracts.
             By default -2, or -1 for a vector.
         group_size: How many values share a scale: a length, which need not divide the axis,
-            "channel" for the whole axis, or "tensor". By default 32, or "channel" at 8 bits; a
-            given `scale` that is a scalar, or has one entry per channel, implies its own.
+            "channel" for the whole axis, "tensor", or `(rows, columns)` for 2-D blocks. By default
+            the format's own, else 32, or "channel" at 8 bits; a given `scale` that is a scalar, or
+            has one entry per channel, implies its own.
         scale: Scales to use in place of fitted ones, with an entry per group along `axis`.
         zero_point: The code that means zero, shaped like `scale`. With a given `scale` it
             defaults to 0. If neither is given, unsigned formats fit an offset.
@@ -52,6 +58,10 @@ def quantize(
         fit: "minmax" covers each group's range, "percentile" clips it at `percentile`, and "mse"
             searches for the least squared error.
         scale_dtype: The type of fitted scales and offsets. Codes are chosen after rounding them.
+        scale_format: A format of up to 8 bits to store each group's scale and offset in.
+        super_group_size: How many values share a second-level scale of `scale_dtype`, which
+            multiplies those small scales: a multiple of `group_size`, "channel" or "tensor".
+        super_scale: Second-level scales to use in place of fitted ones.
 
     >>> quantize(jnp.array([0.1, 1.2, -2.5, 6.7]), "int4", scale=0.5).codes.tolist()
     [0, 2, -5, 7]
@@ -71,12 +81,17 @@ def quantize(
     if scale is not None and fit != "minmax":
         raise ValueError(f"fit={fit!r} has nothing to fit, as scale is given; pass only one")
     how = Fit(fit, float(percentile), checks.scale_dtype(scale_dtype))
-    layout, shared = _plan(x.shape, format, axis, group_size, (scale, zero_point))
-    scale, zero_point, _ = _given_grid(x.shape, layout, shared, scale, zero_point, None)
-
-    q, usable = _quantize(
-        checks.to_device(x), scale, zero_point, key, layout, shared, how, rounding
+    given = scale, zero_point
+    plan = make_plan(
+        x.shape, format, axis, group_size, scale_format, super_group_size, given, super_scale
     )
+    scale, zero_point, _ = given_grid(x.shape, plan, scale, zero_point, None)
+    if plan.two_level and scale is not None and super_scale is None:
+        super_scale = 1.0
+    super_scale, _ = given_super_grid(x.shape, plan, super_scale, None)
+
+    parts = scale, zero_point, super_scale
+    q, usable = _quantize(checks.to_device(x), parts, key, plan, how, rounding)
     if checks.is_concrete(usable, x) and not usable:
         _explain_failure(x, how if scale is None else None)
     return q
@@ -95,225 +110,99 @@ def _explain_failure(x: checks.AnyArray, fit: Fit | None) -> NoReturn:
     )
 
 
-def from_codes(
-    codes: ArrayLike,
-    format: FormatLike,
-    scale: ArrayLike,
-    zero_point: ArrayLike | None = None,
-    axis: int | None = None,
-    group_size: GroupSize | None = None,
-    *,
-    offset: ArrayLike | None = None,
-    dtype: DTypeLike = jnp.float32,
-) -> QuantizedTensor:
-    """Build the tensor `scale * (codes - zero_point)`, or `scale * codes + offset`, losing nothing.
-
-    Args:
-        codes: Unpacked integers. A float format takes bit patterns, or an array of its dtype.
-        dtype: The float type that the tensor stands for.
-
-    The other arguments are those of `quantize`; `offset` is shaped like `scale`.
-
-    >>> from_codes(jnp.array([3, 8, 15]), "uint4", scale=0.5, zero_point=8)[:].tolist()
-    [-2.5, 0.0, 3.5]
-    """
-    codes = checks.code_array(codes, "codes", get_format(format))
-    if zero_point is not None and offset is not None:
-        raise ValueError("zero_point and offset are two ways to say one thing; pass only one")
-    if scale is None:
-        raise TypeError("scale is None, but codes need one; pass 1.0 to leave them unscaled")
-    layout, shared = _plan(codes.shape, format, axis, group_size, (scale, zero_point, offset))
-    grid = Grid(*_given_grid(codes.shape, layout, shared, scale, zero_point, offset))
-    q, usable = _from_codes(codes, grid, layout, checks.float_dtype(dtype, "dtype"))
-    if checks.is_concrete(usable) and not usable:
-        raise ValueError(f"codes holds the bits of a {layout.format.name} NaN or Inf; replace them")
-    return q
-
-
-def _plan(
-    shape: tuple[int, ...],
-    format: FormatLike,
-    axis: int | None,
-    group_size: GroupSize | None,
-    given: tuple[Any, ...],
-) -> tuple[Layout, bool]:
-    """Check and complete the arguments. Returns the layout, and whether all share one scale.
-
-    `given` is the caller's scale, and then what goes with it.
-    """
-    format, rank = get_format(format), len(shape)
-    if isinstance(format, FloatFormat) and not (format.signed and format.subnormals):
-        raise ValueError(f"format={format.name!r} has no zero or no sign; use 'float8_e4m3fn'")
-    if rank == 0:
-        raise ValueError("a scalar has no axis to quantize along; reshape it to (1,)")
-    axis = max(-2, -rank) if axis is None else checks.integer(axis, "axis")
-    if not -rank <= axis < rank:
-        raise ValueError(
-            f"axis={axis} is out of range for shape {shape}; use {-rank} to {rank - 1}"
-        )
-    axis = axis % rank - rank
-
-    if group_size is None:
-        group_size = 32 if format.bits < 8 else "channel"
-        parts = [] if given[0] is None else [checks.as_array(a) for a in given if a is not None]
-        if parts and all(a.size == 1 for a in parts):
-            group_size = "tensor"
-        elif parts and all(a.ndim < rank or a.shape[axis] == 1 for a in parts):
-            group_size = "channel"
-    if isinstance(group_size, str):
-        checks.choice(group_size, "group_size", ("channel", "tensor"))
-        return Layout.for_shape(shape, format, axis, shape[axis]), group_size == "tensor"
-    if checks.integer(group_size, "group_size") < 1:
-        raise ValueError(f"group_size={group_size} is below 1; use a length, 'channel' or 'tensor'")
-    return Layout.for_shape(shape, format, axis, int(group_size)), False
-
-
-def _given_grid(
-    shape: tuple[int, ...], layout: Layout, shared: bool, scale: Any, zero_point: Any, offset: Any
-) -> Any:
-    """Check the given scale, zero point and offset, and bring them to one shape."""
-    if isinstance(layout.format, FloatFormat) and not (zero_point is None and offset is None):
-        raise ValueError(
-            f"{layout.format.name} is symmetric, and takes no zero_point or offset; leave it out"
-        )
-    axis = layout.tensor_axis
-    full = [1] * len(shape) if shared else list(shape)
-    full[axis] = layout.groups
-
-    def checked(value: Any, name: str) -> jax.Array | None:
-        if value is None:
-            return None
-        array = checks.real_array(value, name)
-        checks.finite(array, name)
-        given = array.shape
-        if layout.groups == 1 and array.ndim == len(shape) - 1:
-            array = jnp.expand_dims(array, axis)
-        if array.size == 1:
-            array = array.reshape([1] * len(shape))
-        if shared and scale is not None and array.shape[: layout.axis] == shape[: layout.axis]:
-            # A stack may have a scale for each of its tensors, as `q.scale` does.
-            target = (*shape[: layout.axis], *full[layout.axis :])
-        else:
-            target = tuple(full)
-        if array.ndim != len(shape) or any(
-            size not in (1, wanted) for size, wanted in zip(array.shape, target, strict=True)
-        ):
-            groups = "'tensor'" if shared else layout.group_size
-            raise ValueError(
-                f"{name} has shape {given}, but shape {shape} with axis={axis} and "
-                f"group_size={groups} needs {target} or a scalar; check axis and group_size"
-            )
-        if name == "zero_point" and jnp.issubdtype(array.dtype, jnp.integer):
-            array = _narrow(array)
-        elif not jnp.issubdtype(array.dtype, jnp.floating):
-            array = array.astype(jnp.float32)
-        return jnp.broadcast_to(array, target)
-
-    grid = checked(scale, "scale"), checked(zero_point, "zero_point"), checked(offset, "offset")
-    common = jnp.broadcast_shapes(*(part.shape for part in jax.tree.leaves(grid)))
-    return jax.tree.map(lambda part: jnp.broadcast_to(part, common), grid)
-
-
-def _narrow(zero_points: jax.Array) -> jax.Array:
-    """Integer zero points in a byte each, where they are known to fit."""
-    if checks.is_concrete(zero_points):
-        known = np.asarray(zero_points)
-        for dtype in (np.uint8, np.int8):
-            if (known.astype(dtype) == known).all():
-                return zero_points.astype(dtype)
-    return zero_points
-
-
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _quantize(
-    x: jax.Array,
-    scale: jax.Array | None,
-    zero_point: jax.Array | None,
-    key: jax.Array | None,
-    layout: Layout,
-    shared: bool,
-    fit: Fit,
-    rounding: Rounding,
+    x: jax.Array, given: Any, key: jax.Array | None, plan: Plan, fit: Fit, rounding: Rounding
 ) -> tuple[QuantizedTensor, jax.Array]:
+    layout, scaling, axis = plan.layout, plan.scaling, plan.layout.axis
     stored = layout.swap(x).astype(jnp.float32)
-    groups = layout.split(stored, layout.axis)
-    largest = absmax(groups, layout.axis)
-    given = _per_group((scale, zero_point), layout)
+    scale, zero_point, super_scale = jax.tree.map(layout.swap, given)
+    groups = layout.split(stored, axis)
+    largest = absmax(groups, axis).squeeze(axis)
     if scale is None:
-        grid = _fit(lax.stop_gradient(stored), layout, shared, fit, given[1])
-        usable = fits(grid, layout.format, fit.scale_dtype)
-        if grid.offset is not None:
-            grid = grid._replace(offset=grid.offset.astype(fit.scale_dtype))
-        grid = grid._replace(scale=grid.scale.astype(fit.scale_dtype))
+        grid, super_grid = _fit(lax.stop_gradient(stored), plan, fit, zero_point, super_scale)
     else:
-        grid = Grid(given[0], given[1], None)
-        usable = (grid.scale != 0) | (largest == 0)
-    grid = lax.optimization_barrier(grid)
-    fields = to_fields(groups, grid, layout.format, rounding, key)
+        grid = Grid(scale, zero_point, None)
+        super_grid = None if super_scale is None else Grid(super_scale, None, None)
+    grid, super_grid = lax.optimization_barrier((grid, super_grid))
+    plain = scaling.widen(scaling.store(grid), super_grid, axis)
+    plain = scaling.repeat_columns(plain, stored.shape[-1])
+    usable = jnp.isfinite(largest)
+    if scale is not None or super_scale is not None:
+        usable &= (plain.scale != 0) | (largest == 0)
+    plain = jax.tree.map(lambda part: jnp.expand_dims(part, axis), plain)
+    fields = to_fields(groups, plain, layout.format, rounding, key)
     if layout.length % layout.group_size:  # Pad with code 0, so equal tensors have equal words.
-        real = layout.split(jnp.ones(stored.shape, bool), layout.axis)
-        fields = jnp.where(real, fields, -checks.code_range(layout.format)[0])
-    return _assemble(fields, grid, usable & jnp.isfinite(largest), layout, x.dtype)
+        real = layout.split(jnp.ones(stored.shape, bool), axis)
+        fields = jnp.where(real, fields, codes_to_fields(0, layout.format))
+    return assemble(layout.pack(fields), grid, super_grid, usable, plan, x.dtype)
 
 
 def _fit(
-    stored: jax.Array, layout: Layout, shared: bool, fit: Fit, zero_point: jax.Array | None
-) -> Grid:
+    stored: jax.Array,
+    plan: Plan,
+    fit: Fit,
+    zero_point: jax.Array | None,
+    super_scale: jax.Array | None,
+) -> tuple[Grid, Grid | None]:
+    """Fit both levels of scales. One that cannot be stored is NaN."""
+    element, format, float32 = plan.layout.format, plan.scaling.format, np.dtype(np.float32)
+
+    def cast(grid: Grid, dtype: np.dtype[Any], storable: jax.Array) -> Grid:
+        offset = None if grid.offset is None else grid.offset.astype(dtype)
+        return Grid(jnp.where(storable, grid.scale, jnp.nan).astype(dtype), grid.zero_point, offset)
+
+    if format is None:
+        grid = _fit_groups(stored, plan, fit, zero_point)
+        return cast(grid, fit.scale_dtype, fits(grid, element, fit.scale_dtype)), None
+    first = dataclasses.replace(fit, scale_dtype=float32, signed=format.signed)
+    if is_power_of_two(format):
+        assert isinstance(format, FloatFormat)
+        least, most = (plan.scaling.unit * end for end in (2.0**-format.bias, format.max))
+        first = dataclasses.replace(first, powers=(max(least, 2.0**-126), most))
+    grid = _fit_groups(stored, plan, first, zero_point)
+    grid = cast(grid, float32, fits(grid, element, float32))
+    dtype = float32 if plan.super_shared else fit.scale_dtype  # One number costs nothing.
+    grid, super_grid = to_levels(grid, plan, dtype, super_scale, fit.method != "mse")
+    if super_grid is not None and super_scale is None:
+        sizes = jnp.abs(jnp.stack(jax.tree.leaves(super_grid)))
+        super_grid = cast(super_grid, dtype, (sizes <= largest_value(dtype)).all(0))
+    return grid, super_grid
+
+
+def _fit_groups(stored: jax.Array, plan: Plan, fit: Fit, zero_point: jax.Array | None) -> Grid:
     """Fit a grid to the real values alone: a short last group is fitted apart from the others."""
+    layout, columns = plan.layout, plan.scaling.columns
     axis, format = layout.axis, layout.format
     if stored.size == 0:
-        nothing = absmax(layout.split(stored, axis), axis)
-        return Grid(
-            nothing, zero_point, None if format.signed or zero_point is not None else nothing
-        )
-    if shared:
+        shape = list(stored.shape)
+        shape[-1] = -(-shape[-1] // (columns or 1))
+        shape[axis] = layout.groups
+        nothing = jnp.zeros(shape, jnp.float32)
+        offset = nothing if is_asymmetric(format) and zero_point is None else None
+        return Grid(nothing, zero_point, offset)
+    if plan.shared:
         first = None if zero_point is None else zero_point.ravel()[:1]
         grid = fit_grid(stored.ravel(), -1, format, fit, first)
-        return jax.tree.map(lambda a: a.reshape([1] * (stored.ndim + 1)), grid)
+        return jax.tree.map(lambda a: a.reshape([1] * stored.ndim), grid)
 
-    def fit_run(first: int, count: int, size: int) -> Grid:
-        start = first * layout.group_size
-        run = lax.slice_in_dim(stored, start, start + count * size, axis=axis)
-        zero = jax.tree.map(
-            lambda a: lax.slice_in_dim(a, first, first + count, 1, axis - 1), zero_point
-        )
-        return fit_grid(split_axis(run, count, size, axis), axis, format, fit, zero)
+    def by_runs(function: Any, x: jax.Array, zero: Any, size: int, axis: int) -> Grid:
+        whole, rest = divmod(x.shape[axis], size)
+        grids = []
+        for first, count, length in [(0, whole, size), *([(whole, 1, rest)] if rest else [])]:
+            run = lax.slice_in_dim(x, first * size, first * size + count * length, axis=axis)
+            own = None if zero is None else lax.slice_in_dim(zero, first, first + count, axis=axis)
+            grids.append(function(split_axis(run, count, length, axis), own))
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis), *grids)
 
-    whole, rest = divmod(layout.length, layout.group_size)
-    grids = [fit_run(0, whole, layout.group_size), *([fit_run(whole, 1, rest)] if rest else [])]
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis - 1), *grids)
+    def fit_groups(groups: jax.Array, zero: Any) -> Grid:
+        zero = None if zero is None else jnp.expand_dims(zero, axis)
+        return jax.tree.map(lambda a: a.squeeze(axis), fit_grid(groups, axis, format, fit, zero))
 
+    def fit_blocks(blocks: jax.Array, zero: Any) -> Grid:
+        return fit_groups(lax.collapse(blocks.mT, blocks.ndim - 3, blocks.ndim - 1), zero)
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _from_codes(
-    codes: jax.Array, grid: Grid, layout: Layout, dtype: np.dtype[Any]
-) -> tuple[QuantizedTensor, jax.Array]:
-    format: Format = layout.format
-    codes = layout.split(layout.swap(codes), layout.axis)
-    valid = saturate(codes, format) == codes
-    if isinstance(format, FloatFormat):
-        valid &= jnp.isfinite(minifloat.to_values(codes, format))
-    fields = codes.astype(jnp.int32) - checks.code_range(format)[0] & (1 << format.bits) - 1
-    usable = valid.all(layout.axis, keepdims=True)
-    return _assemble(fields, _per_group(grid, layout), usable, layout, dtype)
-
-
-def _per_group(arrays: Any, layout: Layout) -> Any:
-    """Given scales and the like, shaped to broadcast against stored groups."""
-    return jax.tree.map(lambda a: jnp.expand_dims(layout.swap(a), layout.axis), arrays)
-
-
-def _assemble(
-    fields: jax.Array, grid: Grid, usable: jax.Array, layout: Layout, dtype: np.dtype[Any]
-) -> tuple[QuantizedTensor, jax.Array]:
-    """Pack grouped fields. A scale turns NaN if a group that it serves is not `usable`."""
-    for part in jax.tree.leaves(grid):  # Under `jit`, given ones have not been checked.
-        usable &= jnp.isfinite(part)
-    sharing = [axis for axis, size in enumerate(grid.scale.shape) if size == 1]
-    scale = jnp.where(usable.all(sharing, keepdims=True), grid.scale, jnp.nan)
-    words = layout.pack(fields)
-    grid = jax.tree.map(
-        lambda a: spread(a.squeeze(layout.axis), words.shape, layout.axis),
-        grid._replace(scale=scale),
-    )
-    return QuantizedTensor(words, grid, layout, dtype), usable.all()
+    if columns is None:
+        return by_runs(fit_groups, stored, zero_point, layout.group_size, axis)
+    by_columns = functools.partial(by_runs, fit_blocks, size=columns, axis=-1)
+    return by_runs(by_columns, stored, zero_point, layout.group_size, axis)

@@ -13,11 +13,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import checks
-from jaxq.formats import Format
+from jaxq.formats import BlockFormat, Format
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.layout import Layout
 from jaxq.packing import fields_to_codes
 from jaxq.rounding import divide, largest_value
+from jaxq.scaling import Scaling
 from jaxq.sharding import compiler_sharded, spec_of
 
 
@@ -33,12 +34,16 @@ class QuantizedTensor:
     of `grid` have one shape: an entry per group along the packed axis, full size before that axis,
     and full size or 1 after it. A group that could not be quantized under `jit` has a NaN scale;
     all other codes and scales are finite.
+
+    `scaling` says how `grid` and `super_grid` store the scales. Read them with `plain_grid`.
     """
 
     words: jax.Array
     grid: Grid
     layout: Layout = dataclasses.field(metadata={"static": True})
     dtype: np.dtype[Any] = dataclasses.field(metadata={"static": True})
+    super_grid: Grid | None = None
+    scaling: Scaling = dataclasses.field(default=Scaling(), metadata={"static": True})
 
     # `ops` supplies these, as it is built on this module.
     __matmul__: ClassVar[Callable[[Any, Any], jax.Array]]
@@ -47,8 +52,8 @@ class QuantizedTensor:
     __array_ufunc__: ClassVar[None] = None
 
     @property
-    def format(self) -> Format:
-        return self.layout.format
+    def format(self) -> Format | BlockFormat:
+        return self.scaling.block or self.layout.format
 
     @property
     def axis(self) -> int:
@@ -56,8 +61,17 @@ class QuantizedTensor:
         return self.layout.tensor_axis
 
     @property
-    def group_size(self) -> int:
-        return self.layout.group_size
+    def group_size(self) -> int | tuple[int, int]:
+        """A length along `axis`, or the shape of a 2-D block."""
+        size, columns = self.layout.group_size, self.scaling.columns
+        if columns is None:
+            return size
+        return (columns, size) if self.layout.swapped else (size, columns)
+
+    @property
+    def super_group_size(self) -> int | None:
+        """The length along `axis` that shares a `super_scale`."""
+        return None if self.super_grid is None else self.scaling.run * self.layout.group_size
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,23 +101,53 @@ class QuantizedTensor:
 
     @property
     def scale(self) -> jax.Array:
-        """The scales, with an entry per group along `axis`."""
-        return self.layout.swap(self.grid.scale)
+        """The scales, with an entry per group. Those stored in a small format come as float32."""
+        return self.layout.swap(self._float_grid.scale)
 
     @property
     def offset(self) -> jax.Array | None:
         """What an asymmetric fit adds to `scale * code`, in the shape of `scale`."""
-        return None if self.grid.offset is None else self.layout.swap(self.grid.offset)
+        return self._oriented(self._float_grid.offset)
 
     @property
     def zero_point(self) -> jax.Array | None:
         """The code that means zero, or None if that is code 0. A fitted one is a real number."""
-        if self.grid.offset is not None:
-            steps = divide(
-                self.grid.offset.astype(jnp.float32), self.grid.scale.astype(jnp.float32)
-            )
-            return self.layout.swap(-steps)
-        return None if self.grid.zero_point is None else self.layout.swap(self.grid.zero_point)
+        scale, _, offset = self._float_grid
+        if offset is not None:
+            return self._oriented(-divide(offset.astype(jnp.float32), scale.astype(jnp.float32)))
+        return self._oriented(self.grid.zero_point)
+
+    @property
+    def scale_format(self) -> Format | None:
+        """The small format that scales are stored in, if any."""
+        return self.scaling.format
+
+    @property
+    def scale_codes(self) -> jax.Array | None:
+        """The scales as codes of `scale_format`."""
+        return self._oriented(self.scaling.codes(self.grid, self.super_grid)[0])
+
+    @property
+    def offset_codes(self) -> jax.Array | None:
+        """The offsets as codes of `scale_format`."""
+        return self._oriented(self.scaling.codes(self.grid, self.super_grid)[1])
+
+    @property
+    def super_scale(self) -> jax.Array | None:
+        """What multiplies the values of `scale_codes`, with an entry per super group."""
+        return self._oriented(self.super_grid.scale if self.super_grid else None)
+
+    @property
+    def super_offset(self) -> jax.Array | None:
+        """What multiplies `offset_codes`, with an entry per super group."""
+        return self._oriented(self.super_grid.offset if self.super_grid else None)
+
+    @property
+    def _float_grid(self) -> Grid:
+        return self.grid if self.scaling.format is None else plain_grid(self)
+
+    def _oriented(self, part: jax.Array | None) -> jax.Array | None:
+        return None if part is None else self.layout.swap(part)
 
     @property
     def T(self) -> "QuantizedTensor":
@@ -124,15 +168,16 @@ class QuantizedTensor:
             raise ValueError(f"axes={tuple(axes)} must name each axis of shape {shape} once")
         layout = Layout.for_shape(
             tuple(shape[axis] for axis in order),
-            self.format,
+            self.layout.format,
             order.index(self.axis + rank) - rank,
-            self.group_size,
+            self.layout.group_size,
         )
         stored = _stored_order(rank, self.layout)
         moves = [stored[order[axis]] for axis in _stored_order(rank, layout)]
-        moved = self
+        # A 2-D block can only lie across the last two axes.
+        moved = self if moves[-2:] == [rank - 2, rank - 1] else per_column(self)
         if moves != list(range(rank)):
-            moved = jax.tree.map(lambda leaf: leaf.transpose(moves), self)
+            moved = jax.tree.map(lambda leaf: leaf.transpose(moves), moved)
             moved = jax.tree.map(lambda leaf: spread(leaf, moved.words.shape, layout.axis), moved)
         return dataclasses.replace(moved, layout=layout)
 
@@ -151,9 +196,9 @@ class QuantizedTensor:
             shape, nbytes = self.shape, self.nbytes
         except (AttributeError, TypeError, ValueError):  # Leaves may be shardings, masks or None.
             return f"QuantizedTensor({self.format.name}, leaves={jax.tree.leaves(self)})"
-        group: int | str = self.group_size
-        if self.layout.groups == 1:
-            shared = self.grid.scale.size < self.size // self.group_size
+        group: object = self.group_size
+        if self.layout.groups == 1 and self.scaling.columns is None:
+            shared = self.grid.scale.size < self.size // self.layout.group_size
             group = "tensor" if shared else "channel"
         return (
             f"QuantizedTensor({self.format.name}, shape={shape}, dtype={self.dtype}, "
@@ -172,6 +217,7 @@ class QuantizedTensor:
             len(words.shape) == len(scales.shape) >= -layout.axis
             and words.shape[layout.axis] == layout.groups * layout.group_words
             and scales.shape[layout.axis] == layout.groups
+            and self.scaling.fits(words.shape, scales.shape)
         ):
             raise ValueError(
                 f"a QuantizedTensor's words {words.shape} and scales {scales.shape} no longer fit "
@@ -201,8 +247,26 @@ def dequantize(q: QuantizedTensor, dtype: DTypeLike | None = None) -> jax.Array:
 
 def grouped_values(q: QuantizedTensor) -> jax.Array:
     """`q` as float32, in the stored orientation and split into groups."""
-    values = field_values(q.layout.unpack(q.words), q.format)
-    return apply_grid(values, jax.tree.map(lambda a: jnp.expand_dims(a, q.layout.axis), q.grid))
+    values = field_values(q.layout.unpack(q.words), q.layout.format)
+    grid = plain_grid(per_column(q))
+    return apply_grid(values, jax.tree.map(lambda a: jnp.expand_dims(a, q.layout.axis), grid))
+
+
+def per_column(q: QuantizedTensor) -> QuantizedTensor:
+    """`q` with the scales of any 2-D blocks repeated, so that it can be cut into columns."""
+    if q.scaling.columns is None:
+        return q
+    grid, super_grid = q.scaling.repeat_columns((q.grid, q.super_grid), q.words.shape[-1])
+    scaling = dataclasses.replace(q.scaling, columns=None, spare_columns=0)
+    return dataclasses.replace(q, grid=grid, super_grid=super_grid, scaling=scaling)
+
+
+def plain_grid(q: QuantizedTensor) -> Grid:
+    """`q`'s grid in float32, in the stored orientation: `[..., groups, N or 1]` for a matrix.
+
+    XLA can fuse this into a loop. `q` may be cut along its columns, after `per_column`.
+    """
+    return q.scaling.widen(q.grid, q.super_grid, q.layout.axis)
 
 
 def spread(leaf: jax.Array, words_shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -229,7 +293,7 @@ def _dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
 
 @jax.jit
 def _codes(q: QuantizedTensor) -> jax.Array:
-    return q.layout.swap(q.layout.merge(fields_to_codes(q.layout.unpack(q.words), q.format)))
+    return q.layout.swap(q.layout.merge(fields_to_codes(q.layout.unpack(q.words), q.layout.format)))
 
 
 def _row_indices(rows: Any, count: int) -> jax.Array:
@@ -254,7 +318,7 @@ def _take_rows(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
 
 
 def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
-    layout, count = q.layout, len(q)
+    q, layout, count = per_column(q), q.layout, len(q)
     flat = rows.ravel().astype(jax.dtypes.canonicalize_dtype(np.int64))
     valid = (flat >= (0 if rows.dtype.kind == "u" else -count)) & (flat < count)
     flat = jnp.where(flat < 0, flat + count, flat)
@@ -264,8 +328,12 @@ def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
         return jnp.take(leaf, indices, axis, mode="clip")  # Clipping also serves a shared scale.
 
     if axis == q.ndim + layout.axis:
-        grid = jax.tree.map(functools.partial(take, flat // layout.group_size), q.grid)
-        values = apply_grid(field_values(layout.take(q.words, flat), q.format), grid)
+        groups = flat // layout.group_size
+        grid = q.scaling.combine(
+            jax.tree.map(functools.partial(take, groups), q.grid),
+            jax.tree.map(functools.partial(take, groups // q.scaling.run), q.super_grid),
+        )
+        values = apply_grid(field_values(layout.take(q.words, flat), layout.format), grid)
     else:
         chosen = jax.tree.map(functools.partial(take, flat), q)
         values = layout.swap(layout.merge(grouped_values(chosen)))

@@ -373,7 +373,7 @@ ONE_NAN = np.where(np.arange(350).reshape(70, 5) == 17, np.nan, W)
             ValueError,
             r"needs \(1, 1, 1\)",
         ),
-        ({"format": "float8_e5m2", "zero_point": 0}, ValueError, "takes no zero_point"),
+        ({"format": "float8_e5m2", "zero_point": 1}, ValueError, "takes no zero_point"),
         ({"rounding": "up"}, ValueError, "rounding='up' is unknown"),
         ({"rounding": "stochastic"}, ValueError, "key="),
         ({"fit": "best"}, ValueError, "fit='best' is unknown"),

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.formats import IntFormat
+from jaxq.formats import FloatFormat, IntFormat
 from jaxq.grid import apply_grid
 from jaxq.layout import Layout
 from jaxq.packing import resize
+from jaxq.scaling import Scaling
 from jaxq.tensor import QuantizedTensor
 
 if TYPE_CHECKING:
@@ -26,12 +27,13 @@ def has_hopper() -> bool:
 
 
 def fits_hopper(q: QuantizedTensor) -> bool:
-    layout, format = q.layout, q.format
+    layout, format = q.layout, q.layout.format
     # The decoding multiplies by 2**(121 - bias), and reads 16-bit words of whole fields.
-    decodes = format.bits in (4, 8) and (isinstance(format, IntFormat) or format.exponent_bits < 8)
+    floats = isinstance(format, FloatFormat) and format.exponent_bits < 8 and 0 <= format.bias < 113
+    decodes = format.bits in (4, 8) and (isinstance(format, IntFormat) or floats)
     grouped = layout.groups == 1 or (layout.group_size >= 32 and layout.group_size.bit_count() == 1)
     tiled = all(size % 64 == 0 for size in q.shape)
-    return decodes and grouped and tiled and not layout.swapped
+    return decodes and grouped and tiled and not layout.swapped and q.scaling == Scaling()
 
 
 def hopper_dot(x: jax.Array, q: QuantizedTensor) -> jax.Array:
@@ -39,7 +41,8 @@ def hopper_dot(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     from jaxq.kernels import hopper  # Pallas is slow to import, and only this needs it.
 
     rows, columns, layout = len(x), q.shape[1], q.layout
-    middle = q.format.min + (1 << q.format.bits - 1) if isinstance(q.format, IntFormat) else 0
+    format = layout.format
+    middle = format.min + (1 << format.bits - 1) if isinstance(format, IntFormat) else 0
     centred = not middle and q.grid.zero_point is None and q.grid.offset is None
     wide = x.dtype != jnp.bfloat16 or not centred
     terms = _bfloat16_terms(x)

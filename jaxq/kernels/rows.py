@@ -32,7 +32,7 @@ _STREAMS = 15
 
 def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     """`x @ q` in float32."""
-    layout, format = q.layout, q.format
+    layout, format = q.layout, q.layout.format
     x = _rows_last(split_blocks(x.astype(jnp.float32), layout))
     span = _float_span(q)
 
@@ -62,7 +62,7 @@ def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
 
 def int8_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     """`x @ q` in float32 for an integer format, with each block of x rounded to int8."""
-    layout, bits = q.layout, q.format.bits
+    layout, bits = q.layout, q.layout.format.bits
     codes, steps = map(_rows_last, to_int8(split_blocks(x, layout)))
     sums = codes.sum(2, keepdims=True, dtype=jnp.int32)
     # Sums wrap around, which is harmless as long as the total, centred on the middle code, fits.
@@ -92,7 +92,7 @@ def int8_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
 
     def scaled(totals: jax.Array, sums: jax.Array, steps: jax.Array, grid: Grid) -> jax.Array:
         totals, sums = totals.astype(jnp.float32), sums.astype(jnp.float32)
-        return _scale_sums(totals, sums, q.format.min + middle, grid) * steps
+        return _scale_sums(totals, sums, q.layout.format.min + middle, grid) * steps
 
     return _sum_blocks(scaled, (totals, sums, steps, grid), _STREAMS)
 
@@ -109,7 +109,7 @@ def row_bytes(q: QuantizedTensor, int8: bool) -> int:
 
 def _float_span(q: QuantizedTensor) -> int:
     """Blocks to a partial sum: fewer where rows of words would compete for one cache set."""
-    aliased = q.shape[-1] % 1024 == 0 or q.format.bits > 4
+    aliased = q.shape[-1] % 1024 == 0 or q.layout.format.bits > 4
     return min((32 if aliased else 64) // q.layout.block_size, _STREAMS)
 
 

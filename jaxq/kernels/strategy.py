@@ -11,7 +11,7 @@ from jaxq.kernels.gpu import fits_hopper, has_hopper, hopper_dot
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste
 from jaxq.kernels.rows import float_rows, int8_rows, row_bytes
 from jaxq.kernels.tiles import Tiling, across_groups, by_columns, by_depth
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensor import QuantizedTensor, per_column, plain_grid
 
 Activations = Literal["int8"] | None
 
@@ -28,9 +28,10 @@ def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations, platform:
     out = jnp.zeros_like(x, shape=(rows, columns))
     if rows * depth * columns == 0:
         return out
+    q = _with_plain_grid(q)
     if platform == "cuda" and has_hopper() and fits_hopper(q):
         return hopper_dot(x, q)
-    integers = isinstance(q.format, IntFormat)
+    integers = isinstance(layout.format, IntFormat)
     int8 = activations == "int8" and integers and not layout.swapped
     budget = max(4 * depth * columns // 9, _SMALL_BYTES)  # Under 1/8 of the float32 matrix.
 
@@ -58,6 +59,11 @@ def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations, platform:
     if tiling.size < min(columns, _TILE_COLUMNS // 2) and depth >= 2 * columns:
         return by_depth(x, q, _tiling(1, columns, budget, 0, platform), int8)
     return by_columns(x, q, tiling, int8)
+
+
+def _with_plain_grid(q: QuantizedTensor) -> QuantizedTensor:
+    q = per_column(q)
+    return QuantizedTensor(q.words, plain_grid(q) if q.scale_format else q.grid, q.layout, q.dtype)
 
 
 def _tiling(rows: int, length: int, budget: int, copies: int, platform: str) -> Tiling:

@@ -22,7 +22,7 @@ from jaxq.llm.weights import Matrix, Weights, read_weights
 if TYPE_CHECKING:
     from jaxq.fitting import Method
     from jaxq.formats import FormatLike
-    from jaxq.quantization import GroupSize
+    from jaxq.planning import GroupSize
 
 
 class Model:

@@ -1,0 +1,49 @@
+"""Rounding numbers to the entries of a table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.rounding import Rounding
+from jaxq.tables import look_up
+
+# Up to this many comparisons beat a binary search, which needs gathers.
+_LONGEST_SCAN = 63
+
+
+def nearest_entry(
+    x: jax.Array, values: Sequence[float], rounding: Rounding, key: jax.Array | None
+) -> jax.Array:
+    """The int32 index of the entry nearest to float32 `x`. Of equal entries, the first serves."""
+    ordered, indices = np.unique(np.array(values, np.float64), return_index=True)
+    if rounding == "stochastic":
+        assert key is not None
+        rank = _count_below(ordered[1:-1].astype(np.float32), x)
+        below, above = (look_up(rank, ends.tolist()) for ends in (ordered[:-1], ordered[1:]))
+        rank += jax.random.uniform(key, x.shape, x.dtype) < (x - below) / (above - below)
+    else:
+        rank = _count_below(_borders(ordered, rounding), x)
+    if np.array_equal(indices, np.arange(len(indices))):
+        return rank
+    return look_up(rank, indices.tolist()).astype(jnp.int32)
+
+
+def _borders(ordered: np.ndarray[Any, Any], rounding: Rounding) -> np.ndarray[Any, Any]:
+    """For each two neighbours, the largest float32 that goes to the lower one."""
+    middles = (ordered[:-1] + ordered[1:]) / 2
+    odd = np.arange(len(middles)) % 2 == 1
+    tie_goes_up = (middles == 0) | (odd if rounding == "even" else middles > 0)
+    borders = middles.astype(np.float32)
+    too_high = (borders > middles) | (borders == middles) & tie_goes_up
+    # The number below zero is subnormal, and XLA would take it for zero.
+    lower = np.where(borders == 0, -np.finfo(np.float32).tiny, np.nextafter(borders, -np.inf))
+    return np.where(too_high, lower, borders)
+
+
+def _count_below(borders: np.ndarray[Any, Any], x: jax.Array) -> jax.Array:
+    if len(borders) > _LONGEST_SCAN:
+        return jnp.searchsorted(borders, x, method="scan_unrolled").astype(jnp.int32)
+    return sum((x > border for border in borders), jnp.zeros_like(x, jnp.int32))
