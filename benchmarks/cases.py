@@ -72,4 +72,5 @@ def targets(case: Case, activations: str, rows: int) -> dict[str, float | None]:
         return {ORT: 2 if rows == 1 else 1.5 if rows < 128 else 1, DENSE: 0.95}
     if int8:
         return {GGML: 1, ORT: None, DENSE: 0.95} | ({BANDWIDTH: 0.6} if rows == 1 else {})
-    return {ORT: None, DENSE: 2 if rows == 1 else 0.95}
+    # Not ORT: on AVX2 its float product at 2 and 8 bits is a fallback, 30 times as slow as dense.
+    return {DENSE: 2 if rows == 1 else 0.95}

@@ -55,7 +55,7 @@ def _by_rows(axes: Axes, comparisons: Sequence[Comparison], title: str) -> None:
     axes.plot(list(targets), list(targets.values()), drawstyle="steps-mid", **_TARGET)
     axes.set_xscale("log", base=2)
     axes.set_xticks(list(targets), [str(rows) for rows in targets])
-    axes.set_xlabel("rows")
+    axes.set_xlabel("rows (each point is the worse group size)")
     _ratio_axis(axes, title)
 
 

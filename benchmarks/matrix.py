@@ -21,7 +21,7 @@ import jaxq
 _JAXQ = "jaxq"
 _TURN = 0.012
 # A race's time, for each contestant in it. Slow products get three rounds, and fast ones more.
-_SECONDS_EACH = 0.12
+_SECONDS_EACH = 0.11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +50,10 @@ _DENSE = _Entrant(DENSE, "float32", "float")
 def _peers(case: Case, activations: str) -> dict[_Entrant, Callable[[np.ndarray], Product]]:
     """The other libraries' matches for a case, and how to make each from float weights."""
     peers: dict[_Entrant, Callable[[np.ndarray], Product]] = {}
-    if case.ggml and activations == "int8":
+    wanted = targets(case, activations, rows=1).keys()
+    if case.ggml and wanted & {GGML, NATIVE}:
         peers[_Entrant(GGML, case.ggml, activations)] = lambda w: ggml.Matmul(w, case.ggml)
-    if bits := case.ort_bits:
+    if (bits := case.ort_bits) and wanted & {ORT, NATIVE}:
         size = case.options["group_size"]
         peers[_Entrant(ORT, f"int{bits}/{size}", activations)] = functools.partial(
             ort.MatMulNBits, bits=bits, group_size=size, int8=activations == "int8"
@@ -155,9 +156,8 @@ class Runner:
         times = race(contestants, self._rounds, _TURN, _SECONDS_EACH * len(contestants), pools)
         # A baseline that reads faster than the streams shows that the memory can.
         bandwidth = max(
-            *(STREAM_BYTES / times[way] for way in ways),
-            *(products[e].nbytes / times[e.name] for e in errors if e.library != _JAXQ),
-            0,
+            [STREAM_BYTES / times[way] for way in ways]
+            + [products[e].nbytes / times[e.name] for e in errors if e.library != _JAXQ]
         )
         for case in heat.cases:
             for activations in TOLERANCES:
