@@ -1,128 +1,176 @@
-"""Products with a `QuantizedTensor`: `jnp.matmul`'s rules on top of the fused kernels."""
+"""`dot` and `@`."""
 
 import dataclasses
 import functools
-import itertools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.typing import ArrayLike
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxq import checks
-from jaxq.kernels.loops import Index, cut, in_pieces, paste
-from jaxq.kernels.primitive import dequant_dot
-from jaxq.kernels.reference import reference_dot
+from jaxq import checks, gemm
+from jaxq.contraction import matmul, result_shape, result_spec, turned
+from jaxq.formats import FormatLike
 from jaxq.kernels.strategy import Activations
-from jaxq.sharding import compiler_sharded, spec_of, vary_alike
+from jaxq.quantization import quantize
+from jaxq.sharding import compiler_sharded
 from jaxq.tensor import QuantizedTensor
 
 Operand = ArrayLike | QuantizedTensor
+Requantize = FormatLike | Mapping[str, Any]
 
 
-def dot(a: Operand, b: Operand, *, activations: Activations = None) -> jax.Array:
-    """`a @ b` as in `jnp.matmul`, where either operand may be quantized.
+@overload
+def dot(
+    a: Operand,
+    b: Operand,
+    *,
+    activations: Activations = None,
+    bias: ArrayLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
+    requantize: None = None,
+) -> jax.Array: ...
+
+
+@overload
+def dot(
+    a: Operand,
+    b: Operand,
+    *,
+    activations: Activations = None,
+    bias: ArrayLike | None = None,
+    requantize: Requantize,
+) -> QuantizedTensor: ...
+
+
+def dot(
+    a: Operand,
+    b: Operand,
+    *,
+    activations: Activations = None,
+    bias: ArrayLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
+    requantize: Requantize | None = None,
+) -> jax.Array | QuantizedTensor:
+    """`a @ b + bias` as in `jnp.matmul`, where either operand, or both, may be quantized.
 
     The result equals the product with `dequantize(q, float32)` to float32 rounding, and has the
     float operand's dtype. The float matrix is never built. The product is fastest when groups run
     along the contracted axis: quantize an `[out, in]` weight with `axis=-1`, and use `x @ q.T`.
 
     Args:
-        activations: "int8" also rounds the float operand, with a scale for each block of up to 32
-            values in a row, and multiplies integers. It applies to integer formats whose groups
-            run along the contracted axis. Other products gain nothing from it, and stay exact.
+        activations: "int8" lets the product round the float operand to integers of at least 8
+            bits, where that is faster. It adds under 2% of error.
+        bias: Added to the product, in the result's units.
+        preferred_element_type: The result's dtype. For two integer tensors, int32 gives the exact
+            sums of `(code - zero_point)` products, without scales, or raises if it cannot.
+        requantize: A format, or a dict of `quantize`'s arguments, for a quantized result. Its
+            groups run along the last axis by default, ready for the next product.
 
-    >>> from jaxq import quantize
     >>> dot(jnp.ones(4), quantize(jnp.ones((4, 2)), "int4")).tolist()
     [4.0, 4.0]
+    >>> q = quantize(jnp.array([[3.0, -2.0]]), "int8", scale=1.0)
+    >>> dot(q, q.T, bias=100, preferred_element_type=jnp.int32).tolist()
+    [[113]]
     """
     checks.choice(activations, "activations", (None, "int8"))
-    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor):
-        raise TypeError("a and b are both quantized; pass jaxq.dequantize of the smaller one")
-    a, b = (
+    operands: list[Any] = [
         operand if isinstance(operand, QuantizedTensor) else checks.real_array(operand, name)
         for operand, name in ((a, "a"), (b, "b"))
-    )
-    return _dot(a, b, activations)
+    ]
+    floats = [operand for operand in operands if not isinstance(operand, QuantizedTensor)]
+    if len(floats) == 2 and activations is not None:
+        raise ValueError("activations='int8' needs a quantized operand; use jaxq.quantize")
+    dtype = _result_dtype(preferred_element_type, len(floats), requantize)
+    if bias is not None:
+        bias = _checked_bias(bias, result_shape(*(operand.shape for operand in operands)), dtype)
+    if dtype == np.int32:
+        result_shape(*(operand.shape for operand in operands))
+        gemm.check_int32(operands[0], operands[1], bias)
+    result = _dot(*operands, None if bias is None else checks.to_device(bias), activations, dtype)
+    return result if requantize is None else _requantized(result, requantize, floats or operands)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _dot(a: Any, b: Any, activations: Activations) -> jax.Array:
-    _check_shapes(a.shape, b.shape)
-    product = functools.partial(_either_side, activations=activations)
-    return compiler_sharded(product, _result_spec(a, b), a, b)
-
-
-def _result_spec(a: Any, b: Any) -> list[Any]:
-    """Each axis of a product is split as in the operand that it comes from."""
-
-    def operand_spec(x: Any) -> list[Any]:
-        return spec_of(x.layout.swap(x.words) if isinstance(x, QuantizedTensor) else x)
-
-    left, right = operand_spec(a), operand_spec(b)
-    pairs = itertools.zip_longest(left[-3::-1], right[-3::-1])
-    batch = [first or second for first, second in pairs][::-1]
-    spec = [*batch, *left[-2:-1], *right[1:][-1:]]
-    return [None if axes in spec[:index] else axes for index, axes in enumerate(spec)]
-
-
-def _either_side(a: Any, b: Any, activations: Activations) -> jax.Array:
-    if isinstance(b, QuantizedTensor):
-        return _matmul(a, b, activations)
-    if not isinstance(a, QuantizedTensor):
-        if activations is not None:
-            raise ValueError("activations='int8' needs a quantized operand; use jaxq.quantize")
-        return jnp.matmul(a, b)
-    product = _matmul(b.mT if b.ndim > 1 else b, a.mT if a.ndim > 1 else a, activations)
-    return product.mT if a.ndim > 1 and b.ndim > 1 else product
-
-
-def _check_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
-    problem = f"cannot multiply a of shape {a} by b of shape {b}"
-    if not a or not b:
-        raise ValueError(f"{problem}: a scalar has no axis to contract; scale the result instead")
-    if a[-1] != b[-2:][0]:
+def _result_dtype(preferred: DTypeLike | None, floats: int, requantize: Requantize | None) -> Any:
+    """The dtype to compute, or None for that of the operands."""
+    if preferred is None:
+        return None if requantize is None else np.dtype(np.float32)
+    if requantize is not None:
         raise ValueError(
-            f"{problem}: the contracted lengths {a[-1]} and {b[-2:][0]} differ; "
-            "for a weight stored [out, in], use x @ q.T"
+            "preferred_element_type and requantize both name the result; pass only one"
         )
-    if any(m != n and 1 not in (m, n) for m, n in zip(a[-3::-1], b[-3::-1], strict=False)):
-        raise ValueError(f"{problem}: batch axes must be equal or 1; reshape the float operand")
+    if np.dtype(preferred) != np.int32:
+        return checks.float_dtype(preferred, "preferred_element_type")
+    if floats:
+        raise ValueError(
+            "preferred_element_type=int32 needs both operands quantized; use jaxq.quantize"
+        )
+    return np.dtype(np.int32)
 
 
-def _matmul(x: jax.Array, q: QuantizedTensor, activations: Activations) -> jax.Array:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        x = x.astype(jnp.float32)
-    if q.ndim == 1:
-        column = jax.tree.map(lambda leaf: leaf[:, None], q)
-        column = dataclasses.replace(column, layout=dataclasses.replace(q.layout, axis=-2))
-        return dequant_dot(x, column, activations)[..., 0]
-    if q.layout.axis == -1:  # Stacked vectors, which a transpose brings into the usual form.
-        q = q.transpose(range(q.ndim))
-    if q.layout.axis < -2:  # No matrix of the stack can be unpacked without its neighbours.
-        return _by_columns(x, q)
-    if q.ndim == 2:
-        return dequant_dot(x, q, activations)
-    if x.ndim == 1:
-        return _matmul(x[None], q, activations)[..., 0, :]
-
-    # Batch axes that q lacks become rows, so that q is never broadcast.
-    batch = jnp.broadcast_shapes(x.shape[:-2], q.shape[:-2])
-    sizes = (1,) * (len(batch) + 2 - q.ndim) + q.shape[:-2]
-    stack = [axis for axis, size in enumerate(sizes) if size != 1]
-    q = jax.tree.map(lambda a: lax.reshape(a, (*(sizes[i] for i in stack), *a.shape[-2:])), q)
-    x = jnp.moveaxis(jnp.broadcast_to(x, (*batch, *x.shape[-2:])), stack, range(len(stack)))
-    return jnp.moveaxis(dequant_dot(x, q, activations), range(len(stack)), stack)
+def _checked_bias(bias: ArrayLike, shape: tuple[int, ...], dtype: Any) -> checks.AnyArray:
+    array = checks.as_array(bias) if dtype == np.int32 else checks.real_array(bias, "bias")
+    if dtype == np.int32 and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"bias has dtype {array.dtype}, but an int32 result needs integers; divide it by the "
+            "scales of a and b, and round"
+        )
+    pairs = zip(array.shape[::-1], shape[::-1], strict=False)
+    if array.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(
+            f"bias has shape {array.shape}, which does not broadcast to the result's {shape}; "
+            f"use {shape[-1:]}"
+        )
+    return array
 
 
-def _by_columns(x: jax.Array, q: QuantizedTensor) -> jax.Array:
-    def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
-        tile = jax.tree.map(lambda leaf: cut(leaf, start, size, -1), q)
-        return paste(out, reference_dot(x, tile), start)
+def _requantized(result: jax.Array, how: Requantize, like: list[Any]) -> QuantizedTensor:
+    options: dict[str, Any] = dict(how) if isinstance(how, Mapping) else {"format": how}
+    if "format" not in options:
+        raise ValueError("requantize has no 'format'; pass one, as in {'format': 'int8'}")
+    if not isinstance(options.get("group_size"), tuple):
+        options.setdefault("axis", -1)
+    return dataclasses.replace(quantize(result, **options), dtype=_float_dtype(like))
 
-    out = jnp.zeros_like(vary_alike(x, q.words)[0], shape=jax.eval_shape(reference_dot, x, q).shape)
-    return in_pieces(fill, out, q.shape[-1], max(q.shape[-1] // 16, 1))
+
+def _float_dtype(operands: list[Any]) -> np.dtype[Any]:
+    floats = [x.dtype for x in operands if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.result_type(*floats) if floats else np.dtype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _dot(a: Any, b: Any, bias: jax.Array | None, activations: Activations, dtype: Any) -> jax.Array:
+    result_shape(a.shape, b.shape)
+    product = functools.partial(_product, activations=activations, dtype=dtype)
+    return compiler_sharded(product, result_spec(a, b), a, b, bias)
+
+
+def _product(
+    a: Any, b: Any, bias: jax.Array | None, activations: Activations, dtype: Any
+) -> jax.Array:
+    floats = [operand for operand in (a, b) if not isinstance(operand, QuantizedTensor)]
+    if dtype == np.int32:
+        return gemm.int32_product(a, b, bias)
+    if len(floats) == 2:
+        result = jnp.matmul(a, b, preferred_element_type=dtype)
+        dtype = result.dtype if bias is None else _float_dtype([result])
+    elif not floats:
+        result, dtype = gemm.float_product(a, b), _float_dtype([a, b]) if dtype is None else dtype
+    else:
+        own = _float_dtype(floats)
+        dtype = own if dtype is None else dtype
+        # Kernels round their float32 sums to x's dtype, which must not come before the last step.
+        wide = own if bias is None and dtype == own else jnp.promote_types(own, jnp.float32)
+
+        def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
+            return matmul(x.astype(wide), q, activations)
+
+        result = product(a, b) if isinstance(b, QuantizedTensor) else turned(product, a, b)
+    if bias is not None:
+        result += jnp.broadcast_to(bias, result.shape).astype(jnp.promote_types(dtype, jnp.float32))
+    return result.astype(dtype)
 
 
 QuantizedTensor.__matmul__ = lambda q, x: dot(q, x)

@@ -257,7 +257,6 @@ def test_with_jit_disabled(q):
         (lambda q: normal(96) * 1j @ q, TypeError, "a has dtype complex"),
         (lambda q: jaxq.dot(normal(96), q, activations="int4"), ValueError, "activations='int4'"),
         (lambda q: jaxq.dot(normal(2), normal(2), activations="int8"), ValueError, "quantized"),
-        (lambda q: q.T @ q, TypeError, "dequantize"),
         (
             lambda q: normal(3, 1, 8) @ jaxq.quantize(normal(2, 8, 8), "int4"),
             ValueError,

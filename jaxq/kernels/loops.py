@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 Index = jax.Array | int
+Result = TypeVar("Result")
 
 # Before JAX 0.11, XLA:CPU removes barriers ahead of fusion.
 _FUSES_THROUGH_BARRIERS = jax.__version_info__ < (0, 11)
@@ -38,12 +39,12 @@ def own_loop(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
 
 
 def in_pieces(
-    fill: Callable[[jax.Array, Index, int], jax.Array],
-    out: jax.Array,
+    fill: Callable[[Result, Index, int], Result],
+    out: Result,
     total: int,
     most: int,
     align: int = 1,
-) -> jax.Array:
+) -> Result:
     """Run `out = fill(out, start, size)` over equal pieces of `range(total)`.
 
     The last piece overlaps the one before it, so that one loop body serves them all. Sizes are
@@ -56,7 +57,7 @@ def in_pieces(
     size = -(-total // (count * align)) * align
 
     @jax.checkpoint  # Differentiating the loop then keeps no piece of the float matrix.
-    def step(index: jax.Array, out: jax.Array) -> jax.Array:
+    def step(index: jax.Array, out: Result) -> Result:
         return fill(out, jnp.minimum(index * size, total - size), size)
 
     return lax.fori_loop(0, count, step, out)
@@ -74,6 +75,15 @@ def paste(out: jax.Array, piece: jax.Array, *starts: Index) -> jax.Array:
     indices = [jnp.int32(start) for start in (0,) * (out.ndim - len(starts)) + starts]
     piece = piece.astype(out.dtype)
     return lax.dynamic_update_slice(out, piece, indices, allow_negative_indices=False)
+
+
+def tie(x: jax.Array, weights: Result) -> tuple[jax.Array, Result]:
+    """Make `weights` seem to depend on `x`.
+
+    XLA would otherwise unpack all of them ahead of any loop around the product, and JAX 0.10 would
+    fold closed-over ones into a float constant.
+    """
+    return lax.optimization_barrier((x, weights))
 
 
 def after_prefetching(x: jax.Array, arrays: Any) -> jax.Array:

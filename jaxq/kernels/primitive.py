@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxq.kernels.strategy import Activations, matmul
+from jaxq.kernels.tiles import result_dtype
 from jaxq.sharding import vary_alike
 from jaxq.tensor import QuantizedTensor
 
@@ -24,7 +25,10 @@ dequant_dot_p = Primitive("dequant_dot")
 
 
 def dequant_dot(x: jax.Array, q: QuantizedTensor, activations: Activations = None) -> jax.Array:
-    """`[*stack, *rows, K] @ [*stack, K, N]`, for a `q` whose packed axis is -2."""
+    """`[*stack, *rows, K] @ [*stack, K, N]`, for a `q` whose packed axis is -2.
+
+    int8 `x` multiplies the stored fields, less the middle one, and gives int32.
+    """
     leaves, structure = jax.tree.flatten(q)
     return dequant_dot_p.bind(*vary_alike(x, *leaves), structure=structure, activations=activations)
 
@@ -46,7 +50,7 @@ def _compute(
 
 def _result_type(x: Any, *leaves: Any, structure: Any, activations: Activations) -> Any:
     shape = (*x.shape[:-1], structure.unflatten(leaves).shape[-1])
-    return x.update(shape=shape, weak_type=False)
+    return x.update(shape=shape, dtype=result_dtype(x.dtype), weak_type=False)
 
 
 def _batch(
@@ -69,14 +73,16 @@ def _jvp(
 ) -> tuple[jax.Array, Any]:
     (x, *leaves), (x_dot, *leaf_dots) = primals, tangents
     exact = {**params, "activations": None}  # Gradients pass straight through rounding.
-    terms = []
+    result, terms = dequant_dot_p.bind(*primals, **params), []
+    if x.dtype == jnp.int8:  # Scales play no part.
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     if not isinstance(x_dot, ad.Zero):
         terms.append(dequant_dot_p.bind(x_dot, *leaves, **exact))
     if not all(isinstance(dot, ad.Zero) for dot in leaf_dots):
         # Scales are being trained. JAX differentiates the tiled kernel itself.
         tiled = functools.partial(_compute, x, **exact, platform="any")
         terms.append(jax.jvp(tiled, leaves, [ad.instantiate_zeros(dot) for dot in leaf_dots])[1])
-    return dequant_dot_p.bind(*primals, **params), functools.reduce(jnp.add, terms)
+    return result, functools.reduce(jnp.add, terms)
 
 
 def _transpose(

@@ -1,91 +1,121 @@
-"""Which kernel serves a product, and in what pieces."""
+"""Which kernel serves a product."""
 
-from typing import Literal
+import functools
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jaxq.formats import IntFormat
+from jaxq.formats import Format, TableFormat
+from jaxq.kernels import budget, tiles
+from jaxq.kernels.blocks import in_half_blocks
+from jaxq.kernels.float_rows import float_row_bytes, float_rows
 from jaxq.kernels.gpu import fits_hopper, has_hopper, hopper_dot
-from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste
-from jaxq.kernels.rows import float_rows, int8_rows, row_bytes
-from jaxq.kernels.tiles import Tiling, across_groups, by_columns, by_depth
-from jaxq.tensor import QuantizedTensor, per_column, plain_grid
+from jaxq.kernels.int8_tiles import LONGEST_DEPTH, int8_tiles
+from jaxq.kernels.integer_rows import int32_row_bytes, int32_rows, rounded_row_bytes, rounded_rows
+from jaxq.kernels.lookup_row import fits_lookup, lookup_bytes, lookup_row
+from jaxq.kernels.loops import tie
+from jaxq.tables import polynomial
+from jaxq.tensor import QuantizedTensor, per_column
 
 Activations = Literal["int8"] | None
+Kernel = Callable[[jax.Array, QuantizedTensor], jax.Array]
 
-# A tile fits a CPU's cache. On other platforms it is as large as the budget allows.
-_TILE_BYTES = 2 << 20
-_TILE_COLUMNS = 128
-# Temporary memory this small is not worth splitting.
-_SMALL_BYTES = 128 << 10
+_INT32_ROWS = 6
+
+
+class _Crossovers(NamedTuple):
+    """The most rows for `lookup_row` and for `float_rows`, and the fewest for `int8_tiles`."""
+
+    lookup: int
+    float_rows: int
+    int8_tiles: int
 
 
 def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations, platform: str) -> jax.Array:
-    """`[M, K] @ [K, N]` in x's dtype."""
-    layout, rows, (depth, columns) = q.layout, len(x), q.shape
-    out = jnp.zeros_like(x, shape=(rows, columns))
-    if rows * depth * columns == 0:
-        return out
-    q = _with_plain_grid(q)
-    if platform == "cuda" and has_hopper() and fits_hopper(q):
-        return hopper_dot(x, q)
-    integers = isinstance(layout.format, IntFormat)
-    int8 = activations == "int8" and integers and not layout.swapped
-    budget = max(4 * depth * columns // 9, _SMALL_BYTES)  # Under 1/8 of the float32 matrix.
-
-    # Unpacking again for each row beats writing tiles out, up to a row count that depends on how
-    # cheap the unpacking is. In 16-bit lanes it keeps up with an AVX2 float dot at any count.
-    cheap = integers and q.format.bits in (1, 2, 4)
-    most_rows = 10 if budget > _TILE_BYTES else 5
-    few_rows = (int8 or rows <= most_rows) if cheap else rows <= 2
-    by_rows = platform == "cpu" and few_rows and not layout.swapped and layout.block_size >= 8
-    if by_rows and (at_once := budget // row_bytes(q, int8)):
-        kernel = int8_rows if int8 else float_rows
-        if columns <= 1024 and _SMALL_BYTES <= q.nbytes <= 4 * _SMALL_BYTES:
-            # Rows of words this short end before the CPU's prefetcher has picked them up.
-            x = after_prefetching(*_tie(x, q))
-
-        def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
-            return paste(out, kernel(*_tie(cut(x, start, size, 0), q)), start, 0)
-
-        return in_pieces(fill, out, rows, at_once)
-
-    x, q = _tie(x, q)
-    if layout.swapped:
-        return across_groups(x, q, _tiling(rows, depth, budget, 1, platform))
-    tiling = _tiling(rows, depth, budget, 1 + int8, platform)
-    if tiling.size < min(columns, _TILE_COLUMNS // 2) and depth >= 2 * columns:
-        return by_depth(x, q, _tiling(1, columns, budget, 0, platform), int8)
-    return by_columns(x, q, tiling, int8)
-
-
-def _with_plain_grid(q: QuantizedTensor) -> QuantizedTensor:
+    """`[M, K] @ [K, N]` in x's dtype. For int8 x it is `x @ (fields - middle)`, in int32."""
     q = per_column(q)
-    return QuantizedTensor(q.words, plain_grid(q) if q.scale_format else q.grid, q.layout, q.dtype)
+    if 0 in (len(x), *q.shape):
+        return tiles.empty_result(x, q.shape[1])
+    return choose_kernel(x, q, activations, platform)(x, q)
 
 
-def _tiling(rows: int, length: int, budget: int, copies: int, platform: str) -> Tiling:
-    """Share `budget` bytes between a tile with lines of `length`, and `copies` of some rows."""
-    size = max(budget // (5 * length), 1)
-    if platform == "cpu":
-        # Where lines are short, it is the tile's product that has to fit the cache.
-        size = min(size, max(_TILE_BYTES // (4 * max(length, 3 * min(rows, 256))), _TILE_COLUMNS))
-    tile_bytes = 4 * length * size
-    # Even beside a small matrix, too few rows at once would not pay for dequantizing it again.
-    spare = max(budget - tile_bytes, _TILE_BYTES)
-    at_once = max(spare // (4 * (copies * length + 3 * size)), 1)
-    if platform != "cpu":
-        return Tiling(at_once, size, 1, lax.Precision.HIGHEST)
-    # A CPU is exact by default, and JAX 0.12 takes a slow path there when asked for more.
-    return Tiling(at_once, size, 2 if tile_bytes >= _TILE_BYTES // 2 else 1, lax.Precision.DEFAULT)
+def choose_kernel(
+    x: jax.Array, q: QuantizedTensor, activations: Activations, platform: str
+) -> Kernel:
+    """The fastest kernel whose temporary memory is within the budget."""
+    layout, rows, (depth, columns) = q.layout, len(x), q.shape
+    codes = x.dtype == jnp.int8
+    if platform == "cuda" and not codes and has_hopper() and fits_hopper(q):
+        return hopper_dot
+
+    if platform == "cpu" and not layout.swapped:
+        rounds = activations == "int8" and not codes
+        crossovers = _crossovers(layout.format)
+        if rounds and rows >= crossovers.int8_tiles and depth <= LONGEST_DEPTH:
+            tiling = budget.tiling(rows, depth, q, platform, itemsize=1, share=0.8)
+            if tiling.size >= min(columns, budget.NARROWEST_TILE):
+                fallback = budget.tiling(rows, depth, q, platform, itemsize=4, share=0.2)
+                return _tied(int8_tiles, tiling=tiling, fallback=fallback._replace(rows=32))
+
+        for applies, kernel, row_bytes in (
+            (codes and rows <= _INT32_ROWS, int32_rows, int32_row_bytes),
+            (rounds and layout.format.ladder, rounded_rows, rounded_row_bytes),
+            (
+                not codes and rows <= crossovers.lookup and fits_lookup(layout),
+                lookup_row,
+                lookup_bytes,
+            ),
+            (not codes and rows <= crossovers.float_rows, float_rows, float_row_bytes),
+        ):
+            if applies and layout.block_size >= 8 and budget.rows_at_once(q, row_bytes(q)):
+                return functools.partial(_by_rows, kernel, row_bytes)
+
+    itemsize = 1 if codes else 4
+    tiling = budget.tiling(rows, depth, q, platform, itemsize)
+    if layout.swapped:
+        return _tied(tiles.across_groups, tiling=tiling)
+    if tiling.size < min(columns, budget.NARROWEST_TILE) and depth >= 2 * columns:
+        return _tied(tiles.by_depth, tiling=budget.tiling(1, columns, q, platform, itemsize))
+    return _tied(tiles.by_columns, tiling=tiling)
 
 
-def _tie(x: jax.Array, q: QuantizedTensor) -> tuple[jax.Array, QuantizedTensor]:
-    """Make `q` seem to depend on `x`.
+def _crossovers(format: Format) -> _Crossovers:
+    """The cheaper the unpacking, and the slower the library's dots, the later tiles take over."""
+    if format.ladder is not None:
+        crossovers = _Crossovers(0, 16, 192) if format.bits <= 4 else _Crossovers(0, 8, 64)
+    elif isinstance(format, TableFormat):
+        crossovers = _Crossovers(1, 4, 32) if polynomial(format.values) else _Crossovers(3, 2, 32)
+    else:
+        crossovers = _Crossovers(0, 8, 32)
+    if not has_fast_dots():
+        return crossovers
+    # JAX 0.10 does not use VNNI, and takes 2.5 times as long for an int8 dot.
+    int8_tiles = 24 if jax.__version_info__ >= (0, 12) else 48
+    return _Crossovers(min(crossovers.lookup, 2), max(crossovers.float_rows // 2, 2), int8_tiles)
 
-    XLA would otherwise unpack all of it ahead of any loop around the product, and JAX 0.10 would
-    fold a closed-over `q` into a float constant.
-    """
-    return lax.optimization_barrier((x, q))
+
+@functools.cache
+def has_fast_dots() -> bool:
+    """Whether the library's dots have instructions that XLA's own loops do not use."""
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    present = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    return not present.isdisjoint({"X86_V4", "AVX512_SKX", "ASIMDDP"})
+
+
+def _by_rows(
+    kernel: Kernel, row_bytes: Callable[[QuantizedTensor], int], x: jax.Array, q: QuantizedTensor
+) -> jax.Array:
+    # At such a width, lines of words share one set of the cache, which holds eight.
+    if q.shape[1] % 2048 == 0 and q.layout.format.bits == 8 and q.layout.block_size == 32:
+        halved = in_half_blocks(x, q)
+        if budget.rows_at_once(q, row_bytes(halved[1])) >= min(len(x), 2):
+            x, q = halved
+    at_once = 1 if kernel is lookup_row else budget.rows_at_once(q, row_bytes(q))
+    return budget.in_row_pieces(kernel, at_once, x, q)
+
+
+def _tied(kernel: Callable[..., jax.Array], **options: tiles.Tiling) -> Kernel:
+    return lambda x, q: kernel(*tie(x, q), **options)

@@ -1,21 +1,29 @@
-"""Many rows: dequantize a tile that fits the cache, and hand it to the platform's dot."""
+"""Many rows: unpack a tile that fits the cache, and hand it to the platform's dot.
+
+For float x, a tile holds the float32 weights. For int8 x, it holds each field less the middle one,
+and the product is in int32.
+"""
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxq.grid import Grid, apply_grid, field_values
-from jaxq.kernels.activations import split_blocks, to_int8
+from jaxq.kernels.blocks import middle_field, split_blocks
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.layout import Layout
 from jaxq.packing import merge_axes, resize, split_axis
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensor import QuantizedTensor, plain_grid
 
-_VECTOR = 16
+# From int32 fields and their grid to the entries of a tile.
+Decode = Callable[[jax.Array, Grid], jax.Array]
+
+VECTOR = 16
 
 
 class Tiling(NamedTuple):
@@ -34,43 +42,40 @@ class Tiling(NamedTuple):
     precision: lax.Precision
 
 
-def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling, int8: bool) -> jax.Array:
-    """`x @ q` where groups run along the contracted axis. `int8` rounds x as `int8_rows` does."""
+def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
+    """`x @ q` where groups run along the contracted axis."""
     layout, width = q.layout, q.shape[-1]
     parts = math.gcd(layout.groups * layout.group_blocks, tiling.parts)
-    words = q.words.reshape(layout.groups, layout.group_words, width)
-    grid = jax.tree.map(lambda part: part[:, None], q.grid)
 
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
-        piece = _padded(cut(x, row, rows, 0), layout, int8)
-        x_parts = jnp.stack(jnp.split(piece, parts, axis=1))
+        x_parts = jnp.stack(jnp.split(padded(cut(x, row, rows, 0), layout), parts, axis=1))
 
         def fill_tile(out: jax.Array, start: Index, size: int) -> jax.Array:
-            tile = _dequantize(words, grid, layout, start, size).reshape(parts, -1, size)
-            products = jnp.matmul(x_parts, tile, precision=tiling.precision)
+            tile = column_tile(q, column_grid(q, start, size), start, size, decoder(x, layout))
+            products = _multiply(jnp.matmul, x_parts, tile.reshape(parts, -1, size), tiling)
             return paste(out, functools.reduce(jnp.add, products), row, start)
 
-        return in_pieces(fill_tile, out, width, tiling.size, _VECTOR)
+        return in_pieces(fill_tile, out, width, tiling.size, VECTOR)
 
-    return in_pieces(fill_rows, jnp.zeros_like(x, shape=(len(x), width)), len(x), tiling.rows)
+    return in_pieces(fill_rows, empty_result(x, width), len(x), tiling.rows)
 
 
-def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling, int8: bool) -> jax.Array:
+def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     """Like `by_columns`, for a matrix too narrow to cut that way: tiles' products are added up."""
     layout = q.layout
     block, blocks = layout.block_size, layout.groups * layout.group_blocks
     count = min(max(tiling.size // block, 1), blocks)
-    # Taken from x a tile at a time, unless padding or rounding calls for a copy.
-    as_stored = x if blocks * block == layout.length and not int8 else _padded(x, layout, int8)
+    # Taken from x a tile at a time, unless padding calls for a copy.
+    as_stored = x if blocks * block == layout.length else padded(x, layout)
 
     def product(start: Index, count: int) -> jax.Array:
-        piece = cut(as_stored, start * block, count * block, 1).astype(jnp.float32)
-        return jnp.matmul(piece, _blocks(q, start, count), precision=tiling.precision)
+        piece = cut(as_stored, start * block, count * block, 1)
+        return _multiply(jnp.matmul, piece, _blocks(q, start, count, decoder(x, layout)), tiling)
 
     whole = (blocks - 1) // count
     add = jax.checkpoint(lambda index, total: total + product(index * count, count))
     last = product(whole * count, blocks - whole * count)
-    return lax.fori_loop(0, whole, add, last).astype(x.dtype)
+    return lax.fori_loop(0, whole, add, last).astype(result_dtype(x.dtype))
 
 
 def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
@@ -79,40 +84,116 @@ def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array
     block, blocks = layout.block_size, layout.groups * layout.group_blocks
 
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
-        piece = cut(x, row, rows, 0).astype(jnp.float32)
+        piece = _widened(cut(x, row, rows, 0))
 
         def fill_tile(out: jax.Array, start: Index, count: int) -> jax.Array:
-            product = jnp.inner(_blocks(q, start, count), piece, precision=tiling.precision)
-            return paste(out, product.T, row, start * block)
+            tile = _blocks(q, start, count, decoder(x, layout))
+            return paste(out, _multiply(jnp.inner, tile, piece, tiling).T, row, start * block)
 
         return in_pieces(fill_tile, out, blocks, max(tiling.size // block, 1))
 
-    out = jnp.zeros_like(x, shape=(len(x), blocks * block))
-    out = in_pieces(fill_rows, out, len(x), tiling.rows)
+    out = in_pieces(fill_rows, empty_result(x, blocks * block), len(x), tiling.rows)
     grouped = split_axis(out, layout.groups, layout.padded_group_size, -1)
     return resize(merge_axes(grouped[..., : layout.group_size], -1), layout.length, -1)
 
 
-def _padded(x: jax.Array, layout: Layout, int8: bool) -> jax.Array:
-    """`x` in float32, with zeros where the weights are padded."""
-    blocks = split_blocks(x, layout).astype(jnp.float32)
-    return (jnp.multiply(*to_int8(blocks)) if int8 else blocks).reshape(len(x), -1)
+def across_stack(x: jax.Array, q: QuantizedTensor) -> jax.Array:
+    """`x @ q` where groups run along a batch axis, so that no matrix can be unpacked alone."""
+    layout = q.layout
+
+    def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
+        grid = jax.tree.map(lambda part: jnp.expand_dims(part, layout.axis), plain_grid(q))
+        tile = layout.merge(own_loop(decoder(x, layout), layout.unpack(q.words), grid))
+        return _multiply(jnp.matmul, x, tile, Tiling(0, 0, 1, lax.Precision.HIGHEST))
+
+    def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
+        return paste(out, product(x, cut_columns(q, start, size)), start)
+
+    shape = jax.eval_shape(product, x, q).shape
+    out = jnp.zeros_like(x, result_dtype(x.dtype), shape)
+    return in_pieces(fill, out, shape[-1], max(shape[-1] // 16, 1))
 
 
-def _blocks(q: QuantizedTensor, start: Index, count: int) -> jax.Array:
-    """`count` blocks of `q` as a float32 matrix, in the stored orientation."""
+def result_dtype(dtype: Any) -> Any:
+    return jnp.dtype(jnp.int32) if dtype == jnp.int8 else dtype
+
+
+def empty_result(x: jax.Array, columns: int) -> jax.Array:
+    return jnp.zeros_like(x, result_dtype(x.dtype), (len(x), columns))
+
+
+def decoder(x: jax.Array, layout: Layout) -> Decode:
+    if x.dtype == jnp.int8:
+        return lambda fields, _: (fields - middle_field(layout.format)).astype(jnp.int8)
+    return lambda fields, grid: apply_grid(field_values(fields, layout.format), grid)
+
+
+def padded(x: jax.Array, layout: Layout) -> jax.Array:
+    """`x` with zeros where the weights are padded."""
+    return split_blocks(_widened(x), layout).reshape(len(x), -1)
+
+
+def cut_columns(q: QuantizedTensor, start: Index, size: int) -> QuantizedTensor:
+    return jax.tree.map(lambda leaf: cut(leaf, start, size, -1), q)
+
+
+def column_grid(q: QuantizedTensor, start: Index, size: int) -> Grid:
+    """The float32 grid of some columns."""
+    q, start = lax.optimization_barrier((q, start))  # Or XLA would decode it all ahead of the loop.
+    return plain_grid(cut_columns(q, start, size))
+
+
+def column_tile(
+    q: QuantizedTensor, grid: Grid, start: Index, size: int, decode: Decode
+) -> jax.Array:
+    """`[K, size]`, with the padding of the blocks. `grid` is that of these columns."""
+    layout = q.layout
+
+    def values(words: jax.Array, grid: Grid, start: Index) -> jax.Array:
+        groups = cut(words, start, size, 1).reshape(layout.groups, layout.group_words, size)
+        return decode(_unpack(groups, layout), jax.tree.map(lambda part: part[:, None], grid))
+
+    return own_loop(values, q.words, grid, start).reshape(-1, size)
+
+
+def _blocks(q: QuantizedTensor, start: Index, count: int, decode: Decode) -> jax.Array:
+    """A tile of `count` blocks, in the stored orientation."""
     layout, width = q.layout, q.words.shape[-1]
     words = cut(q.words.reshape(layout.groups * layout.group_blocks, -1, width), start, count, 0)
     groups = (start + jnp.arange(count)) // layout.group_blocks
-    grid = lax.optimization_barrier(jax.tree.map(lambda part: part[groups, None], q.grid))
-    return _dequantize(words, grid, layout, 0, width).reshape(-1, width)
+    # Tied to the loop's index, or XLA would decode all the scales ahead of the loop.
+    q, groups = lax.optimization_barrier((q, groups))
+    grid = jax.tree.map(lambda part: part[groups, None], plain_grid(q))
+    tile = own_loop(lambda words, grid: decode(_unpack(words, layout), grid), words, grid)
+    return tile.reshape(-1, width)
 
 
-def _dequantize(words: jax.Array, grid: Grid, layout: Layout, start: Index, size: int) -> jax.Array:
-    """The float32 values of some columns of `words`, which is `[runs of blocks, word, column]`."""
+def _unpack(words: jax.Array, layout: Layout) -> jax.Array:
+    """`[run, word, column]` as int32 fields. Each line of those is a shift of one line of words."""
+    (runs, count, width), bits = words.shape, layout.format.bits
+    block_words = layout.block_size * bits // layout.word_bits
+    members = count // block_words * layout.block_size
+    block, member = divmod(lax.iota(jnp.uint32, runs * members), layout.block_size)
+    word, bit = layout.locate(member)
+    word += block * block_words
 
-    def values(words: jax.Array, grid: Grid, start: Index) -> jax.Array:
-        words, grid = jax.tree.map(lambda x: cut(x, start, size, -1), (words, grid))
-        return apply_grid(field_values(layout.unpack_blocks(words), layout.format), grid)
+    def lines(indices: jax.Array) -> jax.Array:
+        picked = words.reshape(-1, width).at[indices.astype(jnp.int32)]
+        return picked.get(mode="clip", wrap_negative_indices=False).astype(jnp.uint16)
 
-    return own_loop(values, words, grid, start)
+    shift = bit.astype(jnp.uint16)[:, None]
+    fields = lines(word) >> shift
+    if layout.word_bits % bits:
+        fields |= lines(word + 1) << 1 << layout.word_bits - 1 - shift
+    return (fields & (1 << bits) - 1).astype(jnp.int32).reshape(runs, members, width)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x if x.dtype == jnp.int8 else x.astype(jnp.float32)
+
+
+def _multiply(
+    product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, tiling: Tiling
+) -> jax.Array:
+    a, b = _widened(a), _widened(b)
+    return product(a, b, precision=tiling.precision, preferred_element_type=result_dtype(a.dtype))

@@ -9,30 +9,53 @@ import pytest
 from jax import lax
 
 import jaxq
+from jaxq.kernels.blocks import in_half_blocks
+from jaxq.kernels.float_rows import float_rows
+from jaxq.kernels.integer_rows import int32_rows, rounded_rows
+from jaxq.kernels.lookup_row import lookup_row
 from jaxq.kernels.reference import reference_dot
-from jaxq.kernels.rows import float_rows, int8_rows
 from jaxq.kernels.tiles import Tiling, across_groups, by_columns, by_depth
 
 # Float32 sums of a few hundred terms err by a few times 2**-24 of the result's norm.
 FLOAT32_ROUNDING = 2e-6
+# Six bits leave the least room for x: its mean magnitude is 31 steps, which adds 0.75%.
+LANE_ROUNDING = 1e-2
 # Pieces that divide neither the rows nor the columns below.
 TILING = Tiling(rows=2, size=64, parts=2, precision=lax.Precision.HIGHEST)
 
-INTEGER_CASES = [
+LADDER_CASES = [
     ("int4", 32, 256),
     ("int4", 16, 17 * 16),  # A prime number of blocks.
     ("int4", 128, 1000),
     ("int4", 20, 70),
     ("int4", "tensor", 64),
+    ("int4", 8, 40),  # Words of one byte.
     ("int4", 32, 32 * 34),  # Partial sums that take two more steps to add up.
     ("uint4", 64, 200),
     ("int8", "channel", 301),
     ("uint8", 32, 96),
     ("int2", 32, 64),
     ("int3", 32, 96),
+    ("int5", 8, 24),
     ("uint6", 16, 40),
+    ("int7", 32, 64),
+    ("ternary", 32, 64),
+    ("binary", 64, 100),
+    ("mxint8", None, 64),
+    (jaxq.BlockFormat("q4_k", "uint4", 32, "uint6", 256), None, 600),
 ]
-FLOAT_CASES = [("float8_e4m3fn", "channel", 96), ("float8_e5m2", 32, 70), ("float4_e2m1fn", 32, 64)]
+TABLE_CASES = [
+    ("nf4", None, 200),
+    ("iq4_nl", None, 64),
+    (jaxq.TableFormat("three", [0.5, -1, 1.25]), 32, 64),
+]
+OTHER_CASES = [
+    ("float8_e4m3fn", "channel", 96),
+    ("float8_e5m2fnuz", 32, 70),  # Its top exponent is float16's Inf.
+    ("mxfp6", None, 64),
+    ("nvfp4", None, 80),
+    (jaxq.TableFormat("powers", [-4, -2, -1, 0, 1, 2, 4.5]), 32, 64),
+]
 
 
 def operands(format, group_size, depth, rows=3, columns=75):
@@ -42,15 +65,21 @@ def operands(format, group_size, depth, rows=3, columns=75):
     return x, jaxq.quantize(w, format, group_size=group_size)
 
 
+def name(case):
+    return f"{jaxq.get_format(case[0]).name}-{case[1]}-{case[2]}"
+
+
 def error(actual, expected):
     expected = np.asarray(expected, np.float64)
     return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
 
 
 def float64_weights(q):
-    values = np.asarray(q.codes)
-    if isinstance(q.format, jaxq.FloatFormat):
-        values = values.view(getattr(ml_dtypes, q.format.name))
+    values, format = np.asarray(q.codes), q.layout.format
+    if isinstance(format, jaxq.FloatFormat):
+        values = values.view(getattr(ml_dtypes, format.name))
+    elif isinstance(format, jaxq.TableFormat):
+        values = np.array(format.values)[values]
 
     def each(part):
         return np.repeat(np.asarray(part, np.float64), q.group_size, 0)[: len(q)]
@@ -58,48 +87,75 @@ def float64_weights(q):
     return each(q.scale) * values.astype(np.float64) + (0 if q.offset is None else each(q.offset))
 
 
-def rounded_to_int8(x, q):
-    """Blocks restart at each group, and the last one may be short."""
-    position = np.arange(x.shape[1])
-    blocks = position // q.group_size * 1000 + position % q.group_size // q.layout.block_size
-    result = np.empty_like(x)
-    for block in np.unique(blocks):
-        part = x[:, blocks == block]
-        step = np.abs(part).max(1, keepdims=True) * np.float32(1 / 127)
-        result[:, blocks == block] = np.rint(part / step) * step
-    return result
-
-
-@pytest.mark.parametrize("case", INTEGER_CASES + FLOAT_CASES, ids=str)
+@pytest.mark.parametrize("case", LADDER_CASES + TABLE_CASES + OTHER_CASES, ids=name)
 def test_float_kernels_match_the_reference(case):
     x, q = operands(*case)
     expected = jax.jit(reference_dot)(x, q)
     assert error(expected, x @ float64_weights(q)) < FLOAT32_ROUNDING
     assert error(jax.jit(float_rows)(x, q), expected) < FLOAT32_ROUNDING
     for kernel in (by_columns, by_depth):
-        tiled = functools.partial(kernel, tiling=TILING, int8=False)
+        tiled = functools.partial(kernel, tiling=TILING)
         assert error(jax.jit(tiled)(x, q), expected) < FLOAT32_ROUNDING
 
     across = jax.jit(functools.partial(across_groups, tiling=TILING))(expected, q.T)
     assert error(across, jax.jit(reference_dot)(expected, q.T)) < FLOAT32_ROUNDING
 
 
-@pytest.mark.parametrize("case", INTEGER_CASES, ids=str)
-def test_int8_kernels_match_the_reference_on_rounded_activations(case):
+@pytest.mark.parametrize("case", TABLE_CASES, ids=name)
+def test_the_lookup_kernel_matches_the_reference(case):
+    x, q = operands(*case, rows=1)
+    assert error(jax.jit(lookup_row)(x, q), jax.jit(reference_dot)(x, q)) < FLOAT32_ROUNDING
+
+
+@pytest.mark.parametrize("case", LADDER_CASES, ids=name)
+def test_integer_kernels(case):
     x, q = operands(*case)
-    expected = jax.jit(reference_dot)(rounded_to_int8(x, q), q)
-    assert error(jax.jit(int8_rows)(x, q), expected) < FLOAT32_ROUNDING
-    for kernel in (by_columns, by_depth):
-        tiled = functools.partial(kernel, tiling=TILING, int8=True)
-        assert error(jax.jit(tiled)(x, q), expected) < FLOAT32_ROUNDING
+    assert error(jax.jit(rounded_rows)(x, q), jax.jit(reference_dot)(x, q)) < LANE_ROUNDING
+
+    format, codes = q.layout.format, (40 * x).clip(-128, 127).astype(np.int8)
+    first, rung = format.ladder
+    expected = codes @ ((np.int64(q.codes) - first) // rung - 2 ** (format.bits - 1))
+    for kernel in (int32_rows, functools.partial(by_columns, tiling=TILING)):
+        np.testing.assert_array_equal(jax.jit(kernel)(codes, q), expected)
 
 
-@pytest.mark.parametrize("kernel", [float_rows, int8_rows])
-@pytest.mark.parametrize("name", ["int4", "uint4", "int8", "uint8"])
-def test_extreme_codes_and_zero_points_do_not_overflow(kernel, name):
+@pytest.mark.parametrize("format", ["float8_e4m3fn", "float8_e5m2", "float8_e3m4", "float6_e3m2fn"])
+def test_every_finite_code_goes_through_float16_exactly(format):
+    values = np.arange(1 << jaxq.get_format(format).bits, dtype=np.uint8).view(format)
+    values = values[np.isfinite(values)]
+    q = jaxq.from_codes(np.tile(values, (32, 1)), format, 1.0)
+    x = np.eye(32, dtype=np.float32)[[2, 21]]
+    np.testing.assert_array_equal(jax.jit(float_rows)(x, q), np.tile(np.float32(values), (2, 1)))
+
+
+@pytest.mark.parametrize("group_size", [32, "channel"])
+def test_half_blocks_give_the_same_product(group_size):
+    x, q = operands("uint8", group_size, 301, rows=1)
+    for kernel, tolerance in ((float_rows, FLOAT32_ROUNDING), (rounded_rows, LANE_ROUNDING)):
+        halved = jax.jit(lambda x, q, kernel=kernel: kernel(*in_half_blocks(x, q)))
+        assert error(halved(x, q), x @ float64_weights(q)) < tolerance
+
+
+@pytest.mark.parametrize("name", ["int2", "uint4", "int5", "int6", "uint7", "int8", "uint8"])
+def test_extreme_codes_and_zero_points_do_not_overflow(name):
     format = jaxq.get_format(name)
     codes = np.tile([format.min, format.max] * 2, (64, 1))
     zero_point = np.tile([0, 0, format.max, format.min], (2, 1))
     q = jaxq.from_codes(codes, format, 1.0, zero_point, group_size=32)
-    x = np.repeat(np.float32([[127], [-127]]), 64, 1)
-    np.testing.assert_allclose(jax.jit(kernel)(x, q), x @ (codes - zero_point[0]), rtol=1e-6)
+    # Rows that are level, that have one value, and whose codes mostly round up.
+    x = np.float32([np.ones(64), np.eye(64)[3], *(1 - 0.9 * np.eye(64)[:1]), [1, 1.004] * 32])
+    x = np.concatenate([x, -x])
+    expected = x @ (codes - zero_point[0])
+    np.testing.assert_allclose(jax.jit(float_rows)(x, q), expected, rtol=1e-6, atol=1e-3)
+    largest = np.abs(expected).max(1, keepdims=True)
+    assert (np.abs(jax.jit(rounded_rows)(x, q) - expected) <= 0.02 * largest).all()
+
+
+@pytest.mark.parametrize("format", ["int4", "int6", "int8"])
+def test_a_large_activation_on_zero_weights_costs_no_precision(format):
+    x, q = operands(format, 32, 64, rows=32)
+    codes = np.array(q.codes)
+    codes[:32:5] = 0
+    x[np.arange(0, 32, 5), np.arange(0, 32, 5)] = 1e3
+    q = jaxq.from_codes(codes, format, q.scale, group_size=32)
+    assert error(jax.jit(float_rows)(x, q), x @ float64_weights(q)) < 1e-5

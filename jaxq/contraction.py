@@ -1,0 +1,73 @@
+"""`jnp.matmul`'s rules for vectors, batch axes and sharding, on top of the fused kernels."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxq.kernels.primitive import dequant_dot
+from jaxq.kernels.strategy import Activations
+from jaxq.kernels.tiles import across_stack
+from jaxq.sharding import spec_of, vary_alike
+from jaxq.tensor import QuantizedTensor, per_column
+
+
+def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of `a @ b`. Raises if there is none."""
+    problem = f"cannot multiply a of shape {a} by b of shape {b}"
+    if not a or not b:
+        raise ValueError(f"{problem}: a scalar has no axis to contract; scale the result instead")
+    if a[-1] != b[-2:][0]:
+        raise ValueError(
+            f"{problem}: the contracted lengths {a[-1]} and {b[-2:][0]} differ; "
+            "for a weight stored [out, in], use x @ q.T"
+        )
+    if any(m != n and 1 not in (m, n) for m, n in zip(a[-3::-1], b[-3::-1], strict=False)):
+        raise ValueError(f"{problem}: batch axes must be equal or 1; reshape the float operand")
+    return (*jnp.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
+
+
+def result_spec(a: Any, b: Any) -> list[Any]:
+    """Each axis of a product is split as in the operand that it comes from."""
+
+    def operand_spec(x: Any) -> list[Any]:
+        return spec_of(x.layout.swap(x.words) if isinstance(x, QuantizedTensor) else x)
+
+    left, right = operand_spec(a), operand_spec(b)
+    pairs = itertools.zip_longest(left[-3::-1], right[-3::-1])
+    batch = [first or second for first, second in pairs][::-1]
+    spec = [*batch, *left[-2:-1], *right[1:][-1:]]
+    return [None if axes in spec[:index] else axes for index, axes in enumerate(spec)]
+
+
+def turned(product: Any, a: Any, b: Any) -> jax.Array:
+    """`a @ b`, as the transpose of `product(b.mT, a.mT)`."""
+    result = product(b.mT if b.ndim > 1 else b, a.mT if a.ndim > 1 else a)
+    return result.mT if a.ndim > 1 and b.ndim > 1 else result
+
+
+def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations = None) -> jax.Array:
+    """`x @ q` for float x. int8 x multiplies the stored fields, as in `dequant_dot`."""
+    if q.ndim == 1:
+        column = jax.tree.map(lambda leaf: leaf[:, None], q)
+        column = dataclasses.replace(column, layout=dataclasses.replace(q.layout, axis=-2))
+        return dequant_dot(x, column, activations)[..., 0]
+    if q.layout.axis == -1:  # Stacked vectors, which a transpose brings into the usual form.
+        q = q.transpose(range(q.ndim))
+    if q.layout.axis < -2:
+        return across_stack(vary_alike(x, q.words)[0], per_column(q))
+    if q.ndim == 2:
+        return dequant_dot(x, q, activations)
+    if x.ndim == 1:
+        return matmul(x[None], q, activations)[..., 0, :]
+
+    # Batch axes that q lacks become rows, so that q is never broadcast.
+    batch = jnp.broadcast_shapes(x.shape[:-2], q.shape[:-2])
+    sizes = (1,) * (len(batch) + 2 - q.ndim) + q.shape[:-2]
+    stack = [axis for axis, size in enumerate(sizes) if size != 1]
+    q = jax.tree.map(lambda a: lax.reshape(a, (*(sizes[i] for i in stack), *a.shape[-2:])), q)
+    x = jnp.moveaxis(jnp.broadcast_to(x, (*batch, *x.shape[-2:])), stack, range(len(stack)))
+    return jnp.moveaxis(dequant_dot(x, q, activations), range(len(stack)), stack)

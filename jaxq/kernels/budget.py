@@ -1,0 +1,63 @@
+"""How much a kernel takes on at once, so that its temporaries stay small."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste, tie
+from jaxq.kernels.tiles import Tiling, empty_result
+from jaxq.tensor import QuantizedTensor
+
+NARROWEST_TILE = 64
+# A tile fits a CPU's cache. On other platforms it is as large as the budget allows.
+_TILE_BYTES = 2 << 20
+# Temporary memory this small is not worth splitting.
+_SMALL_BYTES = 128 << 10
+
+
+def _budget(q: QuantizedTensor) -> int:
+    """The temporary memory to aim for: under 1/8 of the float32 matrix."""
+    return max(4 * q.size // 9, _SMALL_BYTES)
+
+
+def rows_at_once(q: QuantizedTensor, row_bytes: int) -> int:
+    """How many rows fit, at `row_bytes` each. Small matrices get more, to keep the threads busy."""
+    return max(_budget(q), min(4 * q.size // 5, _TILE_BYTES // 2)) // row_bytes
+
+
+def in_row_pieces(
+    kernel: Callable[..., jax.Array], at_once: int, x: jax.Array, q: QuantizedTensor, *more: Any
+) -> jax.Array:
+    """`kernel(x, q, *more)`, a few rows of `x` and of `more` at a time."""
+    if q.shape[1] <= 1024 and _SMALL_BYTES <= q.nbytes <= 4 * _SMALL_BYTES:
+        # Rows of words this short end before the CPU's prefetcher has picked them up.
+        x = after_prefetching(*tie(x, q))
+
+    def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
+        piece, *others = (cut(array, start, size, 0) for array in (x, *more))
+        return paste(out, kernel(*tie(piece, q), *others), start, 0)
+
+    # Kernels take rows two at a time.
+    return in_pieces(fill, empty_result(x, q.shape[1]), len(x), at_once, align=2)
+
+
+def tiling(
+    rows: int, length: int, q: QuantizedTensor, platform: str, itemsize: int, share: float = 1
+) -> Tiling:
+    """Divide a `share` of the budget between a tile with lines of `length`, and some rows of x."""
+    budget = int(share * _budget(q))
+    size = max(budget // (itemsize * length * 5 // 4), 1)
+    if platform == "cpu":
+        # Where lines are short, it is the tile's product that has to fit the cache.
+        line_bytes = max(itemsize * length, 12 * min(rows, 256))
+        size = min(size, max(_TILE_BYTES // line_bytes, 2 * NARROWEST_TILE))
+    tile_bytes = itemsize * length * size
+    # Even beside a small matrix, too few rows at once would not pay for dequantizing it again.
+    spare = max(budget - tile_bytes, _TILE_BYTES)
+    at_once = max(spare // (itemsize * length + 12 * size), 1)
+    if platform != "cpu":
+        return Tiling(at_once, size, 1, lax.Precision.HIGHEST)
+    # A CPU is exact by default, and JAX 0.12 takes a slow path there when asked for more.
+    return Tiling(at_once, size, 2 if tile_bytes >= _TILE_BYTES // 2 else 1, lax.Precision.DEFAULT)
