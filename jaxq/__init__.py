@@ -1,8 +1,8 @@
 """Quantized tensors for JAX that are smaller and faster than float."""
 
 from jaxq.assembly import from_codes
+from jaxq.encoding import decode, encode
 from jaxq.formats import BlockFormat, FloatFormat, IntFormat, TableFormat, get_format
-from jaxq.minifloat import decode, encode
 from jaxq.ops import dot
 from jaxq.packing import pack, unpack
 from jaxq.quantization import quantize

@@ -74,15 +74,15 @@ def _from_codes(
     codes: jax.Array, grid: Grid, super_grid: Grid | None, plan: Plan, dtype: np.dtype[Any]
 ) -> tuple[QuantizedTensor, jax.Array]:
     layout, format = plan.layout, plan.layout.format
-    codes, grid, super_grid = jax.tree.map(layout.swap, (codes, grid, super_grid))
+    axis = layout.tensor_axis
     within = jnp.asarray(saturate(codes, format))
-    fields = codes_to_fields(layout.split(within, layout.axis), format)
+    fields = codes_to_fields(layout.split(within, axis), format)
     invalid = within != codes
     if isinstance(format, SignFormat) and not format.zero:
         invalid |= codes == 0
     if isinstance(format, FloatFormat):
         invalid |= ~jnp.isfinite(minifloat.to_values(codes, format))
-    usable = ~layout.split(invalid, layout.axis).any(layout.axis)
+    usable = ~layout.split(invalid, axis).any(axis)
     return assemble(layout.pack(fields), grid, super_grid, usable, plan, dtype)
 
 
@@ -94,15 +94,16 @@ def assemble(
     plan: Plan,
     dtype: np.dtype[Any],
 ) -> tuple[QuantizedTensor, jax.Array]:
-    """Make the tensor, and say if all of it is usable. Arrays are in the stored orientation.
+    """Make the tensor, and say whether all of it is usable.
 
-    `usable` has an entry for each group of each column. A float scale turns NaN if a group that it
-    serves is not usable. Under a small scale format, `grid` holds float32 codes.
+    Only `words` is in the stored orientation. `usable` has an entry for each group of each column,
+    and a scale turns NaN if a group that it serves is not. Under a small scale format, `grid` holds
+    float32 codes.
     """
-    axis, scaling = plan.layout.axis, plan.scaling
+    layout, axis, scaling = plan.layout, plan.layout.tensor_axis, plan.scaling
     bad = ~usable
     if scaling.columns:
-        bad = in_runs(bad, scaling.columns, -1).any(-1)
+        bad = in_runs(bad, scaling.columns, layout.column_axis).any(layout.column_axis)
     for part in jax.tree.leaves(grid):  # Under `jit`, given ones have not been checked.
         bad |= ~jnp.isfinite(part)
     if super_grid is None:
@@ -112,9 +113,9 @@ def assemble(
         for part in jax.tree.leaves(super_grid):
             bad |= ~jnp.isfinite(part)
         super_grid = _spoil(super_grid, bad)
-    grids = scaling.store(grid), super_grid
-    grid, super_grid = jax.tree.map(lambda part: spread(part, words.shape, axis), grids)
-    return QuantizedTensor(words, grid, plan.layout, dtype, super_grid, scaling), ~bad.any()
+    grids = jax.tree.map(layout.swap, (scaling.store(grid), super_grid))
+    grid, super_grid = jax.tree.map(lambda part: spread(part, words.shape, layout.axis), grids)
+    return QuantizedTensor(words, grid, layout, dtype, super_grid, scaling), ~bad.any()
 
 
 def _spoil(grid: Grid, bad: jax.Array) -> Grid:

@@ -13,6 +13,8 @@ from jaxq.formats import FloatFormat, Format, TableFormat
 
 AnyArray = jax.Array | np.ndarray[Any, Any]
 
+_ALIGNMENT = 64
+
 
 def is_concrete(*arrays: object) -> bool:
     return not any(isinstance(array, jax.core.Tracer) for array in arrays)
@@ -27,7 +29,15 @@ def as_array(x: Any) -> AnyArray:
 
 def to_device(x: AnyArray) -> jax.Array:
     """`x` as a JAX array. Host memory is copied first: JAX may read it after the call returns."""
-    return x if isinstance(x, jax.Array) else jnp.asarray(np.array(x, order="C"))
+    if isinstance(x, jax.Array):
+        return x
+    # On a CPU, JAX takes over memory that is aligned, and would copy any other again.
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    memory = np.empty(x.size * dtype.itemsize + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + x.size * dtype.itemsize].view(dtype).reshape(x.shape)
+    copy[...] = x
+    return jnp.asarray(jax.device_put(copy))
 
 
 def real_array(x: Any, name: str) -> jax.Array:

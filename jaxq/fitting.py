@@ -13,15 +13,27 @@ import numpy as np
 from jax import lax
 
 from jaxq.formats import Format, IntFormat, SignFormat, is_asymmetric
-from jaxq.grid import Grid, apply_grid, field_values, to_fields
-from jaxq.rounding import as_bits, divide, from_bits, largest_value, round_magnitude
+from jaxq.grid import Grid, apply_grid, nearest_values
+from jaxq.ranges import value_range
+from jaxq.rounding import (
+    TINY,
+    as_bits,
+    divide,
+    from_bits,
+    inverse_power,
+    largest_value,
+    round_magnitude,
+    sortable,
+)
 from jaxq.signs import best_sign_scale
 
 Method = Literal["minmax", "percentile", "mse"]
 
 # The search tries these shares of a group's range, then these multiples of the best one.
-_COARSE_SHARES = np.float32(0.9) ** np.arange(1, 15, dtype=np.float32)
+_COARSE_SHARES = np.float32(0.9) ** np.arange(15, dtype=np.float32)
 _FINE_FACTORS = np.float32(1 + 0.0125 * np.array([*range(-6, 0), *range(1, 9)]))
+# Each multiple moves an offset by its own part of a step. The golden ratio spreads these evenly.
+_FINE_SHIFTS = np.arange(len(_FINE_FACTORS)) * 0.618 % 1 - 0.5
 
 # `top_k` is fastest for short tails, but takes seconds to find a million values.
 _LONGEST_TOP_K = 2**17
@@ -34,8 +46,8 @@ class Fit:
     scale_dtype: np.dtype[Any]
     # Whether scales may be negative.
     signed: bool = True
-    # If scales are powers of two, the smallest and the largest of them.
-    powers: tuple[float, float] | None = None
+    # If scales are powers of two, the smallest of them.
+    least_power: float | None = None
 
 
 def fit_grid(
@@ -44,11 +56,11 @@ def fit_grid(
     """Fit a grid to each group. Scale and offset are values of `fit.scale_dtype`, in float32."""
     if isinstance(format, SignFormat):
         scale = best_sign_scale(groups, axis, format)
-        if fit.powers:  # Rounding 4/3 of it down gives the nearest power.
-            return Grid(_power_below(scale * (4 / 3), format, fit.powers), None, None)
+        if fit.least_power:  # Rounding 4/3 of it down gives the nearest power.
+            return Grid(_power_below(scale * (4 / 3), format, fit.least_power), None, None)
         return Grid(round_magnitude(scale, fit.scale_dtype), None, None)
     symmetric = not is_asymmetric(format)
-    low, high = groups.min(axis, keepdims=True), groups.max(axis, keepdims=True)
+    low, high = value_range(groups, axis)
     if fit.method == "percentile" and symmetric:
         limit = _percentile(jnp.abs(groups), axis, fit.percentile)
         low, high = jnp.clip(low, -limit, limit), jnp.clip(high, -limit, limit)
@@ -56,36 +68,79 @@ def fit_grid(
         low = -_percentile(-groups, axis, fit.percentile)
         high = _percentile(groups, axis, fit.percentile)
     if fit.method != "mse":
-        return _cover(low, high, format, fit, zero_point)
+        return cover(low, high, format, fit, zero_point)
+    return _least_error(groups, axis, (low, high), format, fit, zero_point)
 
-    centre = 0.0 if symmetric or zero_point is not None else low / 2 + high / 2
-    magnitude = jnp.maximum(-low, high)
 
-    def shrunk(share: jax.Array) -> Grid:
-        ends = (end + (share - 1) * (end - centre) for end in (low, high))
-        return _cover(next(ends), next(ends), format, fit, zero_point)
+def _least_error(
+    groups: jax.Array,
+    axis: int,
+    ends: tuple[jax.Array, jax.Array],
+    format: Format,
+    fit: Fit,
+    zero_point: jax.Array | None,
+) -> Grid:
+    """Search among parts of each group's range, then refit the best one's codes."""
+    low, high = ends
+    has_offset = is_asymmetric(format) and zero_point is None
+    centre = low / 2 + high / 2 if has_offset else 0.0
+    # Sums are relative to the group's size, so that squares neither overflow nor vanish.
+    unit = inverse_power(jnp.maximum(-low, high))
 
-    def error(share: jax.Array) -> jax.Array:
-        grid = shrunk(share)
-        rounded = apply_grid(field_values(to_fields(groups, grid, format), format), grid)
-        # Relative to the group's size, so that squares neither overflow nor vanish.
-        squares = jnp.square(divide(rounded - groups, magnitude))
-        total = lax.optimization_barrier(squares).sum(axis, keepdims=True)
-        return jnp.where(fits(grid, format, fit.scale_dtype), total, jnp.inf)
+    def total(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x).sum(axis, keepdims=True)
 
-    def search(best: tuple[jax.Array, jax.Array], factors: Any) -> tuple[jax.Array, jax.Array]:
-        start = best[0]
+    def candidate(share: jax.Array, shift: jax.Array) -> Grid:
+        move = shift * share * (high / format.max - low / format.max) if has_offset else 0.0
+        ends = (end + (share - 1) * (end - centre) + move for end in (low, high))
+        return cover(next(ends), next(ends), format, fit, zero_point)
 
-        def keep_better(best: tuple[jax.Array, jax.Array], factor: jax.Array) -> Any:
-            candidate = (start * factor, error(start * factor))
-            better = candidate[1] < best[1]
-            return jax.tree.map(lambda new, old: jnp.where(better, new, old), candidate, best), None
+    def error(grid: Grid) -> jax.Array:
+        grid = lax.optimization_barrier(grid)
+        misses = (apply_grid(nearest_values(groups, grid, format), grid) - groups) * unit
+        return jnp.where(fits(grid, format, fit.scale_dtype), total(misses * misses), jnp.inf)
 
-        return lax.scan(keep_better, best, factors)[0]
+    def better(new: Any, old: Any) -> Any:
+        return jax.tree.map(lambda a, b: jnp.where(new[-1] < old[-1], a, b), new, old)
 
-    whole = jnp.ones_like(low)
-    share, _ = search(search((whole, error(whole)), _COARSE_SHARES), _FINE_FACTORS)
-    return shrunk(share)
+    def clipped(grid: Grid) -> jax.Array:
+        """The error at the range's ends alone, which only grows as the share shrinks."""
+        first, last = (apply_grid(jnp.float32(end), grid) for end in (format.min, format.max))
+        beyond = jnp.maximum(high - jnp.maximum(first, last), jnp.minimum(first, last) - low)
+        return jnp.square(jnp.maximum(beyond, 0) * unit)
+
+    def search(best: Any, factors: Any, shifts: Any, shrinking: bool = False) -> Any:
+        trials = jnp.array([factors, shifts], jnp.float32).T
+
+        def step(state: Any) -> Any:
+            index, found, _ = state
+            share, shift = best[0] * trials[index, 0], trials[index, 1]
+            grid = candidate(share, shift)
+            found = better((share, shift, error(grid)), found)
+            return index + 1, found, (clipped(grid) < found[-1]).any() if shrinking else True
+
+        start = 0, best, (best[-1] > 0).any() if shrinking else True
+        return lax.while_loop(lambda state: (state[0] < len(trials)) & state[2], step, start)[1]
+
+    best = jnp.ones_like(low), jnp.zeros_like(low), jnp.full_like(low, jnp.inf)
+    if fit.least_power:
+        return candidate(*search(best, [1, 2, 0.5], [0, 0, 0])[:2])
+    best = search(best, _COARSE_SHARES, 0 * _COARSE_SHARES, shrinking=True)
+    share, shift, least = search(best, _FINE_FACTORS, _FINE_SHIFTS)
+    grid = lax.optimization_barrier(candidate(share, shift))
+
+    values, size = nearest_values(groups, grid, format), groups.shape[axis]
+    if zero_point is not None:
+        values -= zero_point.astype(jnp.float32)
+    mean = total(values) / size if has_offset else 0.0
+    values -= mean
+    scale = divide(total(values * ((groups - centre) * unit)), total(values * values)) / unit
+    refit = Grid(round_magnitude(scale, fit.scale_dtype), zero_point, None)
+    if has_offset:
+        offset = total(groups * unit) / size / unit - refit.scale * mean
+        refit = refit._replace(offset=round_magnitude(offset, fit.scale_dtype))
+    keeps_sign = jnp.sign(refit.scale) * jnp.sign(grid.scale) > 0
+    return better((refit, jnp.where(keeps_sign, error(refit), jnp.inf)), (grid, least))[0]
 
 
 def fits(grid: Grid, format: Format, dtype: np.dtype[Any]) -> jax.Array:
@@ -97,7 +152,7 @@ def fits(grid: Grid, format: Format, dtype: np.dtype[Any]) -> jax.Array:
     return storable & (jnp.abs(grid.offset) <= limit) & jnp.isfinite(grid.scale * format.max)
 
 
-def _cover(
+def cover(
     low: jax.Array,
     high: jax.Array,
     format: Format,
@@ -106,12 +161,12 @@ def _cover(
 ) -> Grid:
     """The grid that brings everything from `low` to `high` within half a step of a code."""
     dtype, largest, opposite = fit.scale_dtype, jnp.maximum(-low, high), jnp.minimum(-low, high)
-    if fit.powers:
-        return Grid(_power_below(largest, format, fit.powers), zero_point, None)
+    if fit.least_power:
+        return Grid(_power_below(largest, format, fit.least_power), zero_point, None)
 
     def at_least(scale: jax.Array) -> jax.Array:
         # A quotient may have been flushed to zero; only a group of zeros gets a zero scale.
-        scale = jnp.maximum(scale, np.finfo(np.float32).tiny)
+        scale = jnp.maximum(scale, TINY)
         return jnp.where((low == 0) & (high == 0), 0, round_magnitude(scale, dtype, up=True))
 
     if zero_point is not None:
@@ -142,11 +197,13 @@ def _cover(
     return Grid(jnp.where(high > -low, -scale, scale), None, None)
 
 
-def _power_below(largest: jax.Array, format: Format, powers: tuple[float, float]) -> jax.Array:
+def _power_below(largest: jax.Array, format: Format, least: float) -> jax.Array:
     """The MX rule: `largest` lands among the values that have the format's highest exponent."""
-    _, exponent = math.frexp(format.max if format.max > 0 else format.min)
+    _, exponent = math.frexp(
+        format.max if isinstance(format, IntFormat) else max(format.max, -format.min)
+    )
     scale = from_bits(as_bits(largest) & 0x7F800000) * 2.0 ** (1 - exponent)
-    return jnp.where(largest == 0, 0, jnp.clip(scale, *powers))
+    return jnp.where(largest == 0, 0, jnp.maximum(scale, least))
 
 
 def _percentile(groups: jax.Array, axis: int, percentile: float) -> jax.Array:
@@ -167,9 +224,6 @@ def _percentile(groups: jax.Array, axis: int, percentile: float) -> jax.Array:
 
 def _nth_largest(groups: jax.Array, axis: int, n: int) -> jax.Array:
     """The member with `n` others above it, found a bit at a time by counting."""
-
-    def sortable(bits: jax.Array) -> jax.Array:  # Negative floats sort in reverse. Self-inverse.
-        return bits ^ bits >> 31 & 0x7FFFFFFF
 
     def try_bit(found: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
         trial = found ^ 1 << bit

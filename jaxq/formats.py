@@ -8,6 +8,7 @@ A `BlockFormat` adds how groups of such codes are scaled.
 import dataclasses
 import difflib
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, TypeGuard, get_args
 
@@ -251,8 +252,7 @@ def get_format(format: FormatLike) -> Format | BlockFormat:
     name = np.dtype(format).name if isinstance(format, type | np.dtype) else str(format)
     if name in FORMATS:
         return FORMATS[name]
-    near = difflib.get_close_matches(name.lower(), FORMATS, cutoff=0.85)
-    near = near or difflib.get_close_matches(name.lower().replace("fp", "float"), FORMATS, 3, 0.5)
+    near = difflib.get_close_matches(re.sub("^fp", "float", name.lower()), FORMATS, cutoff=0.5)
     remedy = f"did you mean {' or '.join(near)}?" if near else f"use one of {', '.join(FORMATS)}"
     raise ValueError(f"format={name!r} is unknown; {remedy}")
 
@@ -289,7 +289,9 @@ def get_scale_format(
 
 
 def is_power_of_two(format: ScaleFormat | None) -> bool:
-    return isinstance(format, FloatFormat) and not (format.mantissa_bits or format.subnormals)
+    return isinstance(format, FloatFormat) and not (
+        format.mantissa_bits or format.subnormals or format.signed
+    )
 
 
 def super_run(super_group_size: SuperGroupSize | None, group_size: int) -> int | None:

@@ -114,9 +114,9 @@ def _shaped(
     if array.ndim != len(shape) or any(
         size not in (1, wanted) for size, wanted in zip(array.shape, target, strict=True)
     ):
-        option, size = "group_size", layout.group_size
+        option, size = "group_size", plan.scaling.group_size(layout)
         if name.startswith("super"):
-            option, size = "super_group_size", size * plan.scaling.run
+            option, size = "super_group_size", layout.group_size * plan.scaling.run
         raise ValueError(
             f"{name} has shape {given}, but shape {shape} with axis={axis} and "
             f"{option}={'tensor' if shared else size!r} needs {tuple(target)} or a scalar; "

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxq import minifloat
 from jaxq.formats import FloatFormat, Format, TableFormat
-from jaxq.nearest import nearest_entry
+from jaxq.nearest import nearest_entry, nearest_value
 from jaxq.rounding import Rounding, divide, round_to_integer
 from jaxq.tables import look_up
 
@@ -45,9 +45,29 @@ def to_fields(
     key: jax.Array | None = None,
 ) -> jax.Array:
     """Round `x` to the grid, saturating, and return int32 fields."""
-    if grid.offset is not None:
-        x -= grid.offset.astype(jnp.float32)
-    steps = divide(x, grid.scale.astype(jnp.float32))
+    steps = divide(_from_offset(x, grid), grid.scale.astype(jnp.float32))
+    return _round(steps, grid.zero_point, format, rounding, key)
+
+
+def nearest_values(x: jax.Array, grid: Grid, format: Format) -> jax.Array:
+    """`field_values` of `to_fields`, but quicker, as a tie may fall either way."""
+    steps = _from_offset(x, grid) / jnp.where(grid.scale == 0, jnp.inf, grid.scale)
+    if isinstance(format, TableFormat):
+        return nearest_value(steps, format.values)
+    return field_values(_round(steps, grid.zero_point, format, "even", None), format)
+
+
+def _from_offset(x: jax.Array, grid: Grid) -> jax.Array:
+    return x if grid.offset is None else x - grid.offset.astype(jnp.float32)
+
+
+def _round(
+    steps: jax.Array,
+    zero_point: jax.Array | None,
+    format: Format,
+    rounding: Rounding,
+    key: jax.Array | None,
+) -> jax.Array:
     if isinstance(format, FloatFormat):
         steps = jnp.clip(steps, format.min, format.max)
         return minifloat.to_codes(steps, format, True, rounding, key).astype(jnp.int32)
@@ -55,10 +75,10 @@ def to_fields(
         return nearest_entry(steps, format.values, rounding, key)
     if format.ladder[1] != 1:  # Between -1 and 1, a tie goes up.
         return nearest_entry(steps, (format.min, format.max), rounding, key)
-    if grid.zero_point is None:
+    if zero_point is None:
         codes = round_to_integer(steps, rounding, key)
     else:
         # The whole part is added after rounding, so that ties fall as they do in ONNX.
-        fraction, whole = jnp.modf(grid.zero_point.astype(jnp.float32))
+        fraction, whole = jnp.modf(zero_point.astype(jnp.float32))
         codes = round_to_integer(steps + fraction, rounding, key) + whole
     return jnp.clip(codes, format.min, format.max).astype(jnp.int32) - format.min

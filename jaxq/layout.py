@@ -15,6 +15,7 @@ A field is a code as it is stored: an integer's distance from the lowest code, o
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -59,6 +60,11 @@ class Layout:
     def tensor_axis(self) -> int:
         """The grouped axis in the tensor's own orientation."""
         return -1 if self.swapped else self.axis
+
+    @property
+    def column_axis(self) -> int:
+        """The axis of the tensor that is stored last."""
+        return -2 if self.swapped else -1
 
     @property
     def groups(self) -> int:
@@ -116,24 +122,47 @@ class Layout:
         x = resize(x, self.groups * self.group_size, axis)
         return split_axis(x, self.groups, self.group_size, axis)
 
-    def merge(self, x: jax.Array) -> jax.Array:
-        """Undo `split` on the packed axis."""
-        return resize(merge_axes(x, self.axis), self.length, self.axis)
+    def merge(self, x: jax.Array, axis: int | None = None) -> jax.Array:
+        """Undo `split`, by default on the packed axis."""
+        axis = axis or self.axis
+        return resize(merge_axes(x, axis), self.length, axis)
 
     def pack(self, fields: jax.Array) -> jax.Array:
-        """Fields, split into groups, as words."""
-        fields = resize(fields, self.padded_group_size, self.axis)
-        words = self._regroup(fields, self.format.bits, self.word_bits)
-        return merge_axes(words, self.axis).astype(jnp.dtype(f"uint{self.word_bits}"))
+        """Fields, split into groups in the tensor's orientation, as stored words.
+
+        They are packed as they lie, since transposing words costs far less than transposing values.
+        """
+        axis, bits = self.tensor_axis, self.format.bits
+        if self.word_bits % bits or bits == 1 or self.padded_group_size > self.group_size:
+            # XLA would not fuse these into their words, and a byte each is the smallest temporary.
+            fields = lax.optimization_barrier(fields.astype(jnp.uint8))
+        fields = resize(fields, self.padded_group_size, axis)
+        if self.word_bits % bits:
+            words = self._straddle(fields, axis)
+        else:
+            words = self._regroup(fields, bits, self.word_bits, axis)
+        # XLA:CPU leaves the loop scalar if a reshape or a transpose is fused behind it.
+        words = lax.optimization_barrier(words.astype(jnp.dtype(f"uint{self.word_bits}")))
+        return merge_axes(jnp.moveaxis(words, -3, -1) if self.swapped else words, self.axis)
 
     def unpack(self, words: jax.Array) -> jax.Array:
         """Words as int32 fields, split into groups."""
         words = split_axis(words, self.groups, self.group_words, self.axis)
         return resize(self.unpack_blocks(words), self.group_size, self.axis)
 
+    def unpack_oriented(self, words: jax.Array) -> jax.Array:
+        """Undo `pack`: words as int32 fields, split into groups in the tensor's orientation."""
+        if not self.swapped:
+            return self.unpack(words)
+        words = split_axis(words, self.groups, self.group_words, self.axis)
+        words = lax.optimization_barrier(jnp.moveaxis(words, -1, -3))
+        return resize(
+            self._regroup(words, self.word_bits, self.format.bits, -1), self.group_size, -1
+        )
+
     def unpack_blocks(self, words: jax.Array) -> jax.Array:
         """The words of whole blocks as int32 fields, padding included."""
-        return self._regroup(words, self.word_bits, self.format.bits)
+        return self._regroup(words, self.word_bits, self.format.bits, self.axis)
 
     def take(self, words: jax.Array, indices: jax.Array) -> jax.Array:
         """The int32 fields at `indices` along the packed axis."""
@@ -146,8 +175,30 @@ class Layout:
         shift = lax.broadcast_in_dim(bit.astype(jnp.int32), low.shape, [low.ndim + self.axis])
         return (low | high << self.word_bits) >> shift & (1 << self.format.bits) - 1
 
-    def _regroup(self, x: jax.Array, old_bits: int, new_bits: int) -> jax.Array:
-        turns = x.shape[self.axis] // self.streams
-        x = split_axis(x, turns, self.streams, self.axis)
-        x = regroup(x, old_bits, new_bits, turns * old_bits // new_bits, self.axis - 1)
-        return merge_axes(x, self.axis)
+    def _regroup(self, x: jax.Array, old_bits: int, new_bits: int, axis: int) -> jax.Array:
+        turns = x.shape[axis] // self.streams
+        x = split_axis(x, turns, self.streams, axis)
+        return merge_axes(
+            regroup(x, old_bits, new_bits, turns * old_bits // new_bits, axis - 1), axis
+        )
+
+    def _straddle(self, fields: jax.Array, axis: int) -> jax.Array:
+        """Pack one bit stream. Unlike `regroup`, each word reads only the fields that it holds."""
+        bits, word_bits = self.format.bits, self.word_bits
+        period = math.lcm(bits, word_bits) // bits
+        fields = split_axis(fields, self.padded_group_size // period, period, axis)
+
+        def part(index: int, start: int) -> jax.Array:
+            field = lax.index_in_dim(fields, index, axis).astype(jnp.uint16)
+            return (
+                field << index * bits - start
+                if index * bits > start
+                else field >> start - index * bits
+            )
+
+        def word(start: int) -> jax.Array:
+            held = range(start // bits, (start + word_bits - 1) // bits + 1)
+            return functools.reduce(jnp.bitwise_or, (part(index, start) for index in held))
+
+        words = [word(start) for start in range(0, period * bits, word_bits)]
+        return merge_axes(jnp.concatenate(words, axis), axis)

@@ -11,9 +11,7 @@ from jaxq.formats import FloatFormat
 from jaxq.grid import Grid
 from jaxq.packing import in_runs, repeat
 from jaxq.planning import Plan
-from jaxq.rounding import divide, round_magnitude
-
-_TINY = np.finfo(np.float32).tiny
+from jaxq.rounding import TINY, divide, round_magnitude
 
 
 def to_levels(
@@ -23,7 +21,7 @@ def to_levels(
 
     With `cover`, integer codes are rounded so that each group keeps its whole range.
     """
-    axis, run, format = plan.layout.axis, plan.scaling.run, plan.scaling.format
+    axis, run, format = plan.layout.tensor_axis, plan.scaling.run, plan.scaling.format
     assert format is not None
     scale, zero_point, offset = grid
 
@@ -36,7 +34,7 @@ def to_levels(
         return repeat(x.astype(jnp.float32), run, scale.shape[axis], axis)
 
     def step_for(largest: jax.Array) -> jax.Array:
-        step = jnp.maximum(divide(largest, format.max), _TINY)
+        step = jnp.maximum(divide(largest, format.max), TINY)
         return jnp.where(largest == 0, 0, round_magnitude(step, dtype, up=True))
 
     super_offset = None
@@ -61,6 +59,8 @@ def to_levels(
         size = jnp.maximum(jnp.abs(steps), 2.0 ** (format.subnormals - format.bias))
         codes = minifloat.to_codes(jnp.copysign(size, steps), format).astype(jnp.float32)
         codes = jnp.where(scale == 0, 0, codes)
+        if super_scale is None:
+            codes = jnp.where(size > format.max, jnp.nan, codes)
     else:
         size = jnp.ceil(jnp.abs(steps)) if cover else jnp.maximum(jnp.round(jnp.abs(steps)), 1)
         codes = jnp.clip(size * jnp.sign(steps), format.min, format.max)

@@ -4,16 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
-from jaxq import checks
-from jaxq.formats import FloatFormat, FormatLike, get_element
+from jaxq.formats import FloatFormat
 from jaxq.rounding import (
     FLOAT32_BIAS,
     FLOAT32_MANTISSA_BITS,
-    FLOAT32_MAX,
     Rounding,
     as_bits,
     from_bits,
@@ -23,45 +19,6 @@ from jaxq.rounding import (
 _INFINITY_BITS = 0x7F800000
 _ONE = 1 << FLOAT32_MANTISSA_BITS  # A normal significand's leading bit.
 _LONGEST_SHIFT = 30  # A significand and a nudge of this many bits still add up within int32.
-
-
-def encode(x: ArrayLike, format: FormatLike, saturate: bool = True) -> jax.Array:
-    """Round `x` to a small float, ties to even, and return the bit patterns as uint8.
-
-    Args:
-        x: Real numbers. They are taken as float32.
-        format: A float format, such as "float8_e4m3fn".
-        saturate: If true, overflow gives the largest finite value, NaN stays NaN, and Inf stays
-            Inf in a format that has one. If false, the result is that of the `ml_dtypes` cast.
-
-    >>> encode(jnp.array([1.0, 1e4]), "float8_e4m3fn").tolist()
-    [56, 126]
-    """
-    x = checks.as_array(x)
-    if x.dtype == np.float64:  # In float32, an overflow would pass for Inf.
-        xp = np if isinstance(x, np.ndarray) else jnp
-        x = xp.where(xp.isinf(x), x, x.clip(-FLOAT32_MAX, FLOAT32_MAX))
-    return to_codes(checks.real_array(x, "x"), _float_format(format), saturate)
-
-
-def decode(bits: ArrayLike, format: FormatLike) -> jax.Array:
-    """Return the float32 values of a small float's bit patterns.
-
-    >>> decode(jnp.array([56, 126]), "float8_e4m3fn").tolist()
-    [1.0, 448.0]
-    """
-    format = _float_format(format)
-    return to_values(checks.code_array(bits, "bits", format), format)
-
-
-def _float_format(format: FormatLike) -> FloatFormat:
-    format = get_element(format)
-    if not isinstance(format, FloatFormat):
-        raise ValueError(
-            f"format={format.name!r} is not a float format; use one such as 'float8_e4m3fn', "
-            "or jaxq.pack and jaxq.unpack for integers"
-        )
-    return format
 
 
 @functools.partial(jax.jit, static_argnames=("format", "saturate", "rounding"))

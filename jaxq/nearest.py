@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.rounding import Rounding
+from jaxq.rounding import TINY, Rounding
 from jaxq.tables import look_up
-
-# Up to this many comparisons beat a binary search, which needs gathers.
-_LONGEST_SCAN = 63
 
 
 def nearest_entry(
@@ -31,6 +28,15 @@ def nearest_entry(
     return look_up(rank, indices.tolist()).astype(jnp.int32)
 
 
+def nearest_value(x: jax.Array, values: Sequence[float]) -> jax.Array:
+    """The entry that `nearest_entry` finds, in float32."""
+    ordered = np.unique(np.array(values, np.float64))
+    found = jnp.full_like(x, ordered[0])
+    for border, value in zip(_borders(ordered, "even"), np.float32(ordered[1:]), strict=True):
+        found = jnp.where(x > border, value, found)
+    return found
+
+
 def _borders(ordered: np.ndarray[Any, Any], rounding: Rounding) -> np.ndarray[Any, Any]:
     """For each two neighbours, the largest float32 that goes to the lower one."""
     middles = (ordered[:-1] + ordered[1:]) / 2
@@ -39,11 +45,10 @@ def _borders(ordered: np.ndarray[Any, Any], rounding: Rounding) -> np.ndarray[An
     borders = middles.astype(np.float32)
     too_high = (borders > middles) | (borders == middles) & tie_goes_up
     # The number below zero is subnormal, and XLA would take it for zero.
-    lower = np.where(borders == 0, -np.finfo(np.float32).tiny, np.nextafter(borders, -np.inf))
+    lower = np.where(borders == 0, -TINY, np.nextafter(borders, -np.inf))
     return np.where(too_high, lower, borders)
 
 
 def _count_below(borders: np.ndarray[Any, Any], x: jax.Array) -> jax.Array:
-    if len(borders) > _LONGEST_SCAN:
-        return jnp.searchsorted(borders, x, method="scan_unrolled").astype(jnp.int32)
+    """Comparisons vectorize. A binary search needs gathers, and a large temporary for each."""
     return sum((x > border for border in borders), jnp.zeros_like(x, jnp.int32))

@@ -53,6 +53,8 @@ def make_plan(
     format, element = get_format(format), get_element(format)
     if isinstance(element, FloatFormat) and not (element.signed and element.subnormals):
         raise ValueError(f"format={element.name!r} has no zero or no sign; use 'float8_e4m3fn'")
+    if axis is None and isinstance(group_size, tuple) and group_size[:1] == (1,):
+        axis = -1  # Packing single codes would waste most of each word.
     axis = _axis(shape, axis)
     scale = None if given[0] is None else checks.as_array(given[0])
     block = format if isinstance(format, BlockFormat) else None

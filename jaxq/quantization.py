@@ -1,6 +1,5 @@
 """`quantize`: from floats to a `QuantizedTensor`."""
 
-import dataclasses
 import functools
 from typing import Any, NoReturn, get_args
 
@@ -12,15 +11,20 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import checks
 from jaxq.assembly import assemble
-from jaxq.fitting import Fit, Method, fit_grid, fits
-from jaxq.formats import FloatFormat, FormatLike, SuperGroupSize, is_asymmetric, is_power_of_two
+from jaxq.fences import stored
+from jaxq.fitting import Fit, Method
+from jaxq.formats import FormatLike, SuperGroupSize
 from jaxq.given import given_grid, given_super_grid
 from jaxq.grid import Grid, to_fields
-from jaxq.levels import to_levels
-from jaxq.packing import codes_to_fields, split_axis
+from jaxq.layout import Layout
+from jaxq.packing import codes_to_fields, resize
+from jaxq.pieces import by_groups, tile_width
 from jaxq.planning import GroupSize, Plan, make_plan
-from jaxq.rounding import FLOAT32_MAX, Rounding, absmax, largest_value
+from jaxq.rounding import FLOAT32_MAX, Rounding
 from jaxq.tensor import QuantizedTensor
+from jaxq.tensor_fitting import fit_scales, group_ranges
+
+_HOST_TILE_SIZE = 1 << 21
 
 
 def quantize(
@@ -91,118 +95,92 @@ def quantize(
     super_scale, _ = given_super_grid(x.shape, plan, super_scale, None)
 
     parts = scale, zero_point, super_scale
-    q, usable = _quantize(checks.to_device(x), parts, key, plan, how, rounding)
+    if isinstance(x, np.ndarray) and key is None and all(part is None for part in parts):
+        q, usable = _quantize_host(x, plan, how, rounding)
+    else:
+        q, usable = _quantize(checks.to_device(x), parts, key, plan, how, rounding)
     if checks.is_concrete(usable, x) and not usable:
-        _explain_failure(x, how if scale is None else None)
+        _explain_failure(x, how if scale is None and super_scale is None else None, plan)
     return q
 
 
-def _explain_failure(x: checks.AnyArray, fit: Fit | None) -> NoReturn:
+def _explain_failure(x: checks.AnyArray, fit: Fit | None, plan: Plan) -> NoReturn:
     checks.finite(x, "x")
     largest = float(np.abs(np.asarray(x)).max())
     if fit is None and largest <= FLOAT32_MAX:
         raise ValueError("scale is 0 for a group of x that is not all zeros; pass its scale")
     if fit is None or largest > FLOAT32_MAX / 4:
         raise ValueError(f"x reaches {largest:g}, too large for float32 arithmetic; scale x down")
+    kind = f"scale_dtype={fit.scale_dtype}"
+    if plan.scaling.format and not plan.two_level:
+        kind = f"scale_format={plan.scaling.format.name!r}"
     raise ValueError(
-        f"x reaches {largest:g}, too large for scales of scale_dtype={fit.scale_dtype}; "
-        "use a wider type, or scale x down"
+        f"x reaches {largest:g}, too large for scales of {kind}; use a wider type, or scale x down"
     )
+
+
+def _quantize_host(
+    x: np.ndarray[Any, Any], plan: Plan, fit: Fit, rounding: Rounding
+) -> tuple[QuantizedTensor, jax.Array]:
+    """Copy a NumPy array to the device a few columns at a time, where no scale spans them."""
+    axis, tiles = plan.layout.column_axis, [x]
+    if x.ndim > 1 and x.size > 2 * _HOST_TILE_SIZE and not plan.super_shared:
+        width = tile_width(x.shape, axis, _HOST_TILE_SIZE, plan.scaling.columns or 1)
+        tiles = np.split(x, range(width, x.shape[axis], width), axis)
+    results: list[Any] = []
+    for tile in tiles:
+        on_device = checks.to_device(tile)
+        jax.block_until_ready(results[-1:])  # Copies would otherwise pile up.
+        results.append(_quantize(on_device, (None,) * 3, None, plan, fit, rounding))
+    return results[0] if len(results) == 1 else _join(*zip(*results, strict=True))
+
+
+@jax.jit
+def _join(tensors: Any, usable: Any) -> tuple[QuantizedTensor, jax.Array]:
+    return jax.tree.map(lambda *a: jnp.concatenate(a, -1), *tensors), jnp.stack(usable).all()
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _quantize(
     x: jax.Array, given: Any, key: jax.Array | None, plan: Plan, fit: Fit, rounding: Rounding
 ) -> tuple[QuantizedTensor, jax.Array]:
-    layout, scaling, axis = plan.layout, plan.scaling, plan.layout.axis
-    stored = layout.swap(x).astype(jnp.float32)
-    scale, zero_point, super_scale = jax.tree.map(layout.swap, given)
-    groups = layout.split(stored, axis)
-    largest = absmax(groups, axis).squeeze(axis)
+    layout, scaling = plan.layout, plan.scaling
+    scale, zero_point, super_scale = given
+    low, high = ends = group_ranges(lax.stop_gradient(x), layout)
     if scale is None:
-        grid, super_grid = _fit(lax.stop_gradient(stored), plan, fit, zero_point, super_scale)
+        grid, super_grid = fit_scales(
+            lax.stop_gradient(x), ends, plan, fit, zero_point, super_scale
+        )
     else:
         grid = Grid(scale, zero_point, None)
         super_grid = None if super_scale is None else Grid(super_scale, None, None)
     grid, super_grid = lax.optimization_barrier((grid, super_grid))
-    plain = scaling.widen(scaling.store(grid), super_grid, axis)
-    plain = scaling.repeat_columns(plain, stored.shape[-1])
-    usable = jnp.isfinite(largest)
+    plain = grid
+    if scaling.format or scaling.columns:
+        plain = scaling.widen(scaling.store(grid), super_grid, layout.tensor_axis)
+        plain = stored(scaling.repeat_columns(plain, x.shape, layout.column_axis))
+    usable = jnp.isfinite(low) & jnp.isfinite(high)
     if scale is not None or super_scale is not None:
-        usable &= (plain.scale != 0) | (largest == 0)
-    plain = jax.tree.map(lambda part: jnp.expand_dims(part, axis), plain)
-    fields = to_fields(groups, plain, layout.format, rounding, key)
-    if layout.length % layout.group_size:  # Pad with code 0, so equal tensors have equal words.
-        real = layout.split(jnp.ones(stored.shape, bool), axis)
-        fields = jnp.where(real, fields, codes_to_fields(0, layout.format))
-    return assemble(layout.pack(fields), grid, super_grid, usable, plan, x.dtype)
+        usable &= (plain.scale != 0) | (low == 0) & (high == 0)
+    words = _to_words(x, plain, layout, rounding, key)
+    return assemble(words, grid, super_grid, usable, plan, x.dtype)
 
 
-def _fit(
-    stored: jax.Array,
-    plan: Plan,
-    fit: Fit,
-    zero_point: jax.Array | None,
-    super_scale: jax.Array | None,
-) -> tuple[Grid, Grid | None]:
-    """Fit both levels of scales. One that cannot be stored is NaN."""
-    element, format, float32 = plan.layout.format, plan.scaling.format, np.dtype(np.float32)
+def _to_words(
+    x: jax.Array, grid: Grid, layout: Layout, rounding: Rounding, key: jax.Array | None
+) -> jax.Array:
+    """Round `x` to a plain grid in the tensor's orientation, and pack it."""
+    axis, format = layout.tensor_axis, layout.format
 
-    def cast(grid: Grid, dtype: np.dtype[Any], storable: jax.Array) -> Grid:
-        offset = None if grid.offset is None else grid.offset.astype(dtype)
-        return Grid(jnp.where(storable, grid.scale, jnp.nan).astype(dtype), grid.zero_point, offset)
+    def pack(groups: jax.Array, grid: Grid) -> jax.Array:
+        size = groups.shape[axis]
+        grid = jax.tree.map(lambda part: jnp.expand_dims(part, axis), grid)
+        own_key = None if key is None else jax.random.fold_in(key, size)
+        fields = to_fields(groups.astype(jnp.float32), grid, format, rounding, own_key)
+        # Pad with code 0, so that equal tensors have equal words.
+        zero = codes_to_fields(0, format)
+        if size < layout.group_size:
+            fields = resize(fields - zero, layout.group_size, axis) + zero
+        return layout.pack(fields)
 
-    if format is None:
-        grid = _fit_groups(stored, plan, fit, zero_point)
-        return cast(grid, fit.scale_dtype, fits(grid, element, fit.scale_dtype)), None
-    first = dataclasses.replace(fit, scale_dtype=float32, signed=format.signed)
-    if is_power_of_two(format):
-        assert isinstance(format, FloatFormat)
-        least, most = (plan.scaling.unit * end for end in (2.0**-format.bias, format.max))
-        first = dataclasses.replace(first, powers=(max(least, 2.0**-126), most))
-    grid = _fit_groups(stored, plan, first, zero_point)
-    grid = cast(grid, float32, fits(grid, element, float32))
-    dtype = float32 if plan.super_shared else fit.scale_dtype  # One number costs nothing.
-    grid, super_grid = to_levels(grid, plan, dtype, super_scale, fit.method != "mse")
-    if super_grid is not None and super_scale is None:
-        sizes = jnp.abs(jnp.stack(jax.tree.leaves(super_grid)))
-        super_grid = cast(super_grid, dtype, (sizes <= largest_value(dtype)).all(0))
-    return grid, super_grid
-
-
-def _fit_groups(stored: jax.Array, plan: Plan, fit: Fit, zero_point: jax.Array | None) -> Grid:
-    """Fit a grid to the real values alone: a short last group is fitted apart from the others."""
-    layout, columns = plan.layout, plan.scaling.columns
-    axis, format = layout.axis, layout.format
-    if stored.size == 0:
-        shape = list(stored.shape)
-        shape[-1] = -(-shape[-1] // (columns or 1))
-        shape[axis] = layout.groups
-        nothing = jnp.zeros(shape, jnp.float32)
-        offset = nothing if is_asymmetric(format) and zero_point is None else None
-        return Grid(nothing, zero_point, offset)
-    if plan.shared:
-        first = None if zero_point is None else zero_point.ravel()[:1]
-        grid = fit_grid(stored.ravel(), -1, format, fit, first)
-        return jax.tree.map(lambda a: a.reshape([1] * stored.ndim), grid)
-
-    def by_runs(function: Any, x: jax.Array, zero: Any, size: int, axis: int) -> Grid:
-        whole, rest = divmod(x.shape[axis], size)
-        grids = []
-        for first, count, length in [(0, whole, size), *([(whole, 1, rest)] if rest else [])]:
-            run = lax.slice_in_dim(x, first * size, first * size + count * length, axis=axis)
-            own = None if zero is None else lax.slice_in_dim(zero, first, first + count, axis=axis)
-            grids.append(function(split_axis(run, count, length, axis), own))
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis), *grids)
-
-    def fit_groups(groups: jax.Array, zero: Any) -> Grid:
-        zero = None if zero is None else jnp.expand_dims(zero, axis)
-        return jax.tree.map(lambda a: a.squeeze(axis), fit_grid(groups, axis, format, fit, zero))
-
-    def fit_blocks(blocks: jax.Array, zero: Any) -> Grid:
-        return fit_groups(lax.collapse(blocks.mT, blocks.ndim - 3, blocks.ndim - 1), zero)
-
-    if columns is None:
-        return by_runs(fit_groups, stored, zero_point, layout.group_size, axis)
-    by_columns = functools.partial(by_runs, fit_blocks, size=columns, axis=-1)
-    return by_runs(by_columns, stored, zero_point, layout.group_size, axis)
+    return by_groups(pack, x, grid, layout.group_size, axis, layout.axis)

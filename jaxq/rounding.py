@@ -11,6 +11,7 @@ Rounding = Literal["even", "away", "stochastic"]
 
 FLOAT32_MANTISSA_BITS = 23
 FLOAT32_BIAS = 127
+TINY = 2.0 ** (1 - FLOAT32_BIAS)  # XLA takes anything smaller for zero.
 FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)
 
 
@@ -38,6 +39,16 @@ def absmax(x: jax.Array, axis: int) -> jax.Array:
     return from_bits(magnitude_bits(x).max(axis, keepdims=True, initial=0))
 
 
+def sortable(bits: jax.Array) -> jax.Array:
+    """Float32 bits to integers in the same order, or back. NaNs lie beyond the infinities."""
+    return bits ^ bits >> 31 & 0x7FFFFFFF
+
+
+def inverse_power(x: jax.Array) -> jax.Array:
+    """A power of two near `1 / abs(x)`, and always finite. Multiplying by it is exact."""
+    return from_bits(jnp.maximum(0x7F000000 - (as_bits(x) & 0x7F800000), 0x00800000))
+
+
 def divide(x: jax.Array, divisor: ArrayLike) -> jax.Array:
     """`x / divisor`, correctly rounded, and 0 where the divisor is 0.
 
@@ -63,7 +74,7 @@ def round_magnitude(x: jax.Array, dtype: DTypeLike, up: ArrayLike | None = None)
     nearest. This works on bits because XLA may delete a cast there and back.
     """
     info = jnp.finfo(dtype)
-    smallest = max(float(info.smallest_subnormal), 2.0 ** (1 - FLOAT32_BIAS))
+    smallest = max(float(info.smallest_subnormal), TINY)
     bits = as_bits(jnp.maximum(jnp.abs(x), smallest))
     below_normal = jnp.maximum(info.minexp + FLOAT32_BIAS - (bits >> FLOAT32_MANTISSA_BITS), 0)
     dropped = (1 << max(FLOAT32_MANTISSA_BITS - info.nmant, 0) + below_normal) - 1

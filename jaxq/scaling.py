@@ -10,16 +10,18 @@ Unsigned codes of up to 4 bits share a byte: the offset's is the high half of `g
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxq import minifloat
-from jaxq.formats import BlockFormat, FloatFormat, IntFormat, ScaleFormat
+from jaxq.formats import BlockFormat, FloatFormat, IntFormat, ScaleFormat, is_power_of_two
 from jaxq.grid import Grid
+from jaxq.layout import Layout
 from jaxq.packing import repeat
-from jaxq.rounding import magnitude_bits
+from jaxq.rounding import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS, from_bits, magnitude_bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,13 @@ class Scaling:
             isinstance(self.format, IntFormat) and not self.format.signed and self.format.bits < 5
         )
 
+    def group_size(self, layout: Layout) -> int | tuple[int, int]:
+        """A group's length, or a 2-D block's shape in the tensor's orientation."""
+        size, columns = layout.group_size, self.columns
+        if columns is None:
+            return size
+        return (columns, size) if layout.swapped else (size, columns)
+
     def fits(self, words: tuple[int, ...], scales: tuple[int, ...]) -> bool:
         """Whether words and scales of these shapes still make whole 2-D blocks."""
         if self.columns is None:
@@ -57,20 +66,16 @@ class Scaling:
         whole, spare = divmod(words[-1], self.columns)
         return spare == self.spare_columns and scales[-1] in (1, whole + bool(spare))
 
-    def repeat_columns(self, parts: Any, width: int) -> Any:
-        """From an entry per 2-D block to one per column."""
+    def repeat_columns(self, parts: Any, shape: tuple[int, ...], axis: int) -> Any:
+        """From an entry per 2-D block to one per column. Columns lie along `axis` of `shape`."""
         if (columns := self.columns) is None:
             return parts
-        return jax.tree.map(lambda part: repeat(part, columns, width, -1), parts)
+        return jax.tree.map(lambda part: repeat(part, columns, shape[axis], axis), parts)
 
     def widen(self, grid: Grid, super_grid: Grid | None, axis: int) -> Grid:
         """The float32 grid that stored ones stand for. Groups lie along `axis`."""
         groups = grid.scale.shape[axis]
         super_grid = jax.tree.map(lambda part: repeat(part, self.run, groups, axis), super_grid)
-        return self.combine(grid, super_grid)
-
-    def combine(self, grid: Grid, super_grid: Grid | None) -> Grid:
-        """`widen`, for a second level that already has an entry for each group."""
         scale, offset = self.codes(grid, super_grid)
         if scale is not None and super_grid is None:
             assert isinstance(self.format, FloatFormat)
@@ -83,6 +88,18 @@ class Scaling:
             grid = Grid(scale, grid.zero_point, offset)
         shape = grid.scale.shape
         return jax.tree.map(lambda part: jnp.broadcast_to(part.astype(jnp.float32), shape), grid)
+
+    def lift_tiny(self, grid: Grid) -> tuple[Grid, jax.Array | None]:
+        """Raise any power of two below float32's normal range, which XLA would take for zero.
+
+        Returns the grid, and the factors that bring its products back down.
+        """
+        if not (isinstance(self.format, FloatFormat) and is_power_of_two(self.format)):
+            return grid, None
+        lowest = self.format.bias - int(math.log2(self.unit)) + 1 - FLOAT32_BIAS
+        lift = jnp.maximum(lowest - grid.scale.astype(jnp.int32), 0)
+        factor = from_bits(FLOAT32_BIAS - lift << FLOAT32_MANTISSA_BITS)
+        return grid._replace(scale=grid.scale + lift), factor
 
     def codes(
         self, grid: Grid, super_grid: Grid | None

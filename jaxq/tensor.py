@@ -63,10 +63,7 @@ class QuantizedTensor:
     @property
     def group_size(self) -> int | tuple[int, int]:
         """A length along `axis`, or the shape of a 2-D block."""
-        size, columns = self.layout.group_size, self.scaling.columns
-        if columns is None:
-            return size
-        return (columns, size) if self.layout.swapped else (size, columns)
+        return self.scaling.group_size(self.layout)
 
     @property
     def super_group_size(self) -> int | None:
@@ -248,15 +245,14 @@ def dequantize(q: QuantizedTensor, dtype: DTypeLike | None = None) -> jax.Array:
 def grouped_values(q: QuantizedTensor) -> jax.Array:
     """`q` as float32, in the stored orientation and split into groups."""
     values = field_values(q.layout.unpack(q.words), q.layout.format)
-    grid = plain_grid(per_column(q))
-    return apply_grid(values, jax.tree.map(lambda a: jnp.expand_dims(a, q.layout.axis), grid))
+    return _scaled(values, q, lambda part: jnp.expand_dims(part, q.layout.axis))
 
 
 def per_column(q: QuantizedTensor) -> QuantizedTensor:
     """`q` with the scales of any 2-D blocks repeated, so that it can be cut into columns."""
     if q.scaling.columns is None:
         return q
-    grid, super_grid = q.scaling.repeat_columns((q.grid, q.super_grid), q.words.shape[-1])
+    grid, super_grid = q.scaling.repeat_columns((q.grid, q.super_grid), q.words.shape, -1)
     scaling = dataclasses.replace(q.scaling, columns=None, spare_columns=0)
     return dataclasses.replace(q, grid=grid, super_grid=super_grid, scaling=scaling)
 
@@ -278,6 +274,18 @@ def _stored_order(rank: int, layout: Layout) -> list[int]:
     return [*range(rank - 2), rank - 1, rank - 2] if layout.swapped else list(range(rank))
 
 
+def _scaled(
+    values: jax.Array, q: QuantizedTensor, arrange: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """Apply `q`'s grid, whose parts `arrange` makes broadcast against `values`."""
+    q = per_column(q)
+    grid, factor = q.scaling.lift_tiny(q.grid)
+    values = apply_grid(
+        values, jax.tree.map(arrange, plain_grid(dataclasses.replace(q, grid=grid)))
+    )
+    return values if factor is None else values * arrange(factor)
+
+
 def _cast(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
     """Cast without overflow: a value at the edge of `dtype` may have been rounded past it."""
     largest = largest_value(dtype)
@@ -287,13 +295,19 @@ def _cast(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
     # The barrier keeps JAX 0.10 from folding a closed-over tensor into a float constant.
-    values = _cast(grouped_values(lax.optimization_barrier(q)), dtype)
-    return q.layout.swap(q.layout.merge(lax.optimization_barrier(values)))
+    q, layout, axis = lax.optimization_barrier(q), q.layout, q.axis
+
+    def arrange(part: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(jnp.expand_dims(layout.swap(part), axis))
+
+    values = _scaled(field_values(layout.unpack_oriented(q.words), layout.format), q, arrange)
+    return layout.merge(lax.optimization_barrier(_cast(values, dtype)), axis)
 
 
 @jax.jit
 def _codes(q: QuantizedTensor) -> jax.Array:
-    return q.layout.swap(q.layout.merge(fields_to_codes(q.layout.unpack(q.words), q.layout.format)))
+    layout = q.layout
+    return layout.merge(fields_to_codes(layout.unpack_oriented(q.words), layout.format), q.axis)
 
 
 def _row_indices(rows: Any, count: int) -> jax.Array:
@@ -329,11 +343,14 @@ def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
 
     if axis == q.ndim + layout.axis:
         groups = flat // layout.group_size
-        grid = q.scaling.combine(
-            jax.tree.map(functools.partial(take, groups), q.grid),
-            jax.tree.map(functools.partial(take, groups // q.scaling.run), q.super_grid),
+        chosen = dataclasses.replace(
+            q,
+            grid=jax.tree.map(functools.partial(take, groups), q.grid),
+            super_grid=jax.tree.map(functools.partial(take, groups // q.scaling.run), q.super_grid),
+            scaling=dataclasses.replace(q.scaling, run=1),
         )
-        values = apply_grid(field_values(layout.take(q.words, flat), layout.format), grid)
+        values = field_values(layout.take(q.words, flat), layout.format)
+        values = _scaled(values, chosen, lambda part: part)
     else:
         chosen = jax.tree.map(functools.partial(take, flat), q)
         values = layout.swap(layout.merge(grouped_values(chosen)))

@@ -54,3 +54,43 @@ def test_operations_agree_with_dequantize(case):
     assert_close(jax.grad(lambda x: dot(x, q).sum())(x), np.tile(values.sum(1), (20, 1)))
     rebuilt = from_codes(q.codes, format, q.scale, None, q.axis, q.group_size, offset=q.offset)
     assert_close(dequantize(rebuilt), values)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_zeros_are_exact_and_size_does_not_matter(case):
+    format, options, _ = CASES[case]
+    w = normal(300, 37)
+    assert not np.asarray(dequantize(quantize(0 * w, format, **options))).any()
+    at_one = dequantize(quantize(w, format, **options))
+    for factor in (2.0**-60, 2.0**60):
+        scaled = dequantize(quantize(w * factor, format, **options))
+        np.testing.assert_array_equal(scaled, at_one * factor)
+
+
+@pytest.mark.parametrize("case", ["mxfp4", "nvfp4", "own table"])
+def test_a_search_lowers_the_error(case):
+    format, options, _ = CASES[case]
+    w = normal(300, 37)
+    plain, searched = (
+        np.linalg.norm(dequantize(quantize(w, format, fit=fit, **options)) - w)
+        for fit in ("minmax", "mse")
+    )
+    assert searched < plain
+
+
+@pytest.mark.parametrize("case", ["nvfp4", "shared bytes", "blocks of rows"])
+def test_stacks_can_be_mapped_and_scanned(case):
+    format, options, _ = CASES[case]
+    layers = normal(2, 300, 37) * np.float32([1, 100])[:, None, None]
+    stack = jax.vmap(lambda w: quantize(w, format, **options))(layers)
+    expected = np.stack([dequantize(quantize(w, format, **options)) for w in layers])
+    assert_close(dequantize(stack.T), expected.T)
+    assert_close(jax.lax.scan(lambda _, q: (None, dequantize(q)), None, stack)[1], expected)
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_integers_take_their_true_width(bits):
+    w = jax.ShapeDtypeStruct((256, 8), np.float32)
+    for name, scale_bits in ((f"int{bits}", 0.5), (f"uint{bits}", 1)):
+        q = jax.eval_shape(lambda w, name=name: quantize(w, name, group_size=32), w)
+        assert q.nbytes * 8 / q.size == bits + scale_bits

@@ -28,6 +28,8 @@ OPERATIONS = {
     "quantize": (lambda w: jaxq.quantize(w, "int4").words, W),
     "quantize by mse": (lambda w: jaxq.quantize(w, "uint4", fit="mse").words, W),
     "quantize by percentile": (lambda w: jaxq.quantize(w, "int8", fit="percentile").words, W),
+    "quantize to ternary": (lambda w: jaxq.quantize(w, "ternary", group_size=64).words, W),
+    "quantize on two levels": (lambda w: jaxq.quantize(w, "nvfp4").words, W),
     "from_codes": (lambda codes: jaxq.from_codes(codes, "uint8", 0.5, 3).words, BYTES),
     "dequantize": (jaxq.dequantize, weight("float8_e4m3fn")),
     "codes": (lambda q: q.codes, weight()),

@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxq import decode, encode
+from jaxq import FloatFormat, decode, encode
 from jaxq.formats import FORMATS
 
 FLOATS = [name for name in FORMATS if name.startswith("float") and hasattr(ml_dtypes, name)]
@@ -106,3 +106,14 @@ def test_scalars_and_empty_arrays():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("fields", [(2, 2, 1), (3, 0, 3), (1, 2, 0), (3, 3, -2), (4, 2, 100)])
+def test_a_users_own_float_rounds_to_its_nearest_value(fields):
+    exponent_bits, mantissa_bits, bias = fields
+    format = FloatFormat("mine", *fields, "none")
+    exponent, mantissa = np.divmod(np.arange(1 << exponent_bits + mantissa_bits), 2**mantissa_bits)
+    values = ((exponent > 0) + mantissa / 2**mantissa_bits) * 2.0 ** (exponent.clip(1) - bias)
+    np.testing.assert_array_equal(decode(np.arange(2 * len(values)), format), [*values, *-values])
+    x = np.interp(np.arange(0, len(values), 0.2), np.arange(len(values)), values)
+    np.testing.assert_array_equal(encode(x, format), np.abs(x[:, None] - values).argmin(1))

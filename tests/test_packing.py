@@ -103,3 +103,19 @@ def test_64_bit_mode_gives_the_same_bytes():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("name", "offset_binary", "codes", "byte"),
+    [
+        ("ternary", False, [-1, 0, 1, -1], 0b11_01_00_11),
+        ("ternary", True, [-1, 0, 1, -1], 0b00_10_01_00),
+        ("binary", False, [1, -1, -1, 1, 1], 0b11001),
+        ("binary", True, [1, -1, -1, 1, 1], 0b11001),
+        ("nf4", False, [5, 13], 0xD5),
+        ("mxfp4", False, [5, 13], 0xD5),
+    ],
+)
+def test_signs_tables_and_block_formats(name, offset_binary, codes, byte):
+    assert pack(codes, name, offset_binary).tolist() == [byte]
+    assert unpack([byte], name, len(codes), offset_binary).tolist() == codes
