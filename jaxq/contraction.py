@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxq.kernels.primitive import dequant_dot
 from jaxq.kernels.strategy import Activations
-from jaxq.kernels.tiles import across_stack
+from jaxq.kernels.tiles.plain import across_stack
 from jaxq.sharding import spec_of, vary_alike
 from jaxq.tensor import QuantizedTensor, per_column
 

@@ -15,8 +15,8 @@ from jaxq import checks
 from jaxq.contraction import matmul, turned
 from jaxq.grid import Grid, apply_grid
 from jaxq.kernels import budget
-from jaxq.kernels.blocks import centred_ladder
-from jaxq.kernels.integer_rows import coded_rows, fits_coded_rows, rounded_row_bytes
+from jaxq.kernels.fields import centred_ladder
+from jaxq.kernels.rows.integers import coded_rows, fits_coded_rows, rounded_row_bytes
 from jaxq.packing import repeat
 from jaxq.rounding import divide
 from jaxq.tensor import QuantizedTensor, dequantize, per_column, plain_grid

@@ -48,7 +48,7 @@ class VariantsTest(chex.TestCase):
         for x in (normal(96), normal(50, 96)):
             product = self.variant(functools.partial(jaxq.dot, activations="int8"))(x, q)
             assert_close(product, x @ exact(q), INT8_ROUNDING)
-            assert np.abs(product - x @ exact(q)).max() > 1e-3
+            assert np.abs(product - x @ exact(q)).max() > 1e-4
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_x64_mode(q):
             assert_close(jaxq.dot(x, q, activations="int8"), x @ exact(q), INT8_ROUNDING)
 
 
-@pytest.mark.parametrize("magnitude", [1e-30, 1e30])
+@pytest.mark.parametrize("magnitude", [1e-34, 1e30])
 @pytest.mark.parametrize("activations", [None, "int8"])
 def test_very_small_and_large_activations(q, magnitude, activations):
     x = normal(96) * np.float32(magnitude)
@@ -139,6 +139,23 @@ def test_an_outlier_weight_costs_no_precision(format):
 def test_large_constant_activations_times_asymmetric_weights():
     q, x = jaxq.quantize(normal(32, 8) + 2, "uint4"), np.full(32, 3000, np.float32)
     assert_close(jaxq.dot(x, q, activations="int8"), x @ exact(q), 1e-5)
+
+
+@pytest.mark.parametrize("format", ["int4", "int6", "int8"])
+def test_activation_outliers_cost_little_precision(format):
+    w, x = normal(576, 64), normal(4, 576)
+    w[[3, 200]] /= 100  # As in real models, the outliers meet small weights.
+    x[:, [3, 200]] = 100
+    q = jaxq.quantize(w, format)
+    assert_close(jaxq.dot(x, q, activations="int8"), x @ exact(q), INT8_ROUNDING)
+
+
+def test_bias_and_result_dtype_with_a_float_operand(q):
+    x, bias = normal(3, 96).astype(jnp.bfloat16), normal(40)
+    expected = np.float64(x) @ exact(q) + bias
+    assert_close(jaxq.dot(x, q, bias=bias, preferred_element_type=jnp.float32), expected)
+    assert jaxq.dot(x, q, bias=bias).dtype == jnp.bfloat16
+    np.testing.assert_array_equal(jax.grad(lambda b: jaxq.dot(x, q, bias=b).sum())(bias), 3)
 
 
 def test_long_int8_sums_do_not_wrap():

@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste, tie
-from jaxq.kernels.tiles import Tiling, empty_result
+from jaxq.kernels.tiles.plain import Tiling, empty_result
 from jaxq.tensor import QuantizedTensor
 
 NARROWEST_TILE = 64
@@ -18,13 +18,17 @@ _SMALL_BYTES = 128 << 10
 
 
 def _budget(q: QuantizedTensor) -> int:
-    """The temporary memory to aim for: under 1/8 of the float32 matrix."""
-    return max(4 * q.size // 9, _SMALL_BYTES)
+    """The temporary memory to aim for: under 1/8 of the float32 matrix.
+
+    A small matrix gets up to 1/5, or its pieces would be too short to share between threads.
+    """
+    return max(4 * q.size // 9, min(4 * q.size // 5, 5 * _TILE_BYTES // 8), _SMALL_BYTES)
 
 
 def rows_at_once(q: QuantizedTensor, row_bytes: int) -> int:
-    """How many rows fit, at `row_bytes` each. Small matrices get more, to keep the threads busy."""
-    return max(_budget(q), min(4 * q.size // 5, _TILE_BYTES // 2)) // row_bytes
+    """How many rows fit, at `row_bytes` each. Some kernels take them two at a time."""
+    rows = _budget(q) // row_bytes
+    return rows if rows < 2 else rows - rows % 2
 
 
 def in_row_pieces(
@@ -39,7 +43,6 @@ def in_row_pieces(
         piece, *others = (cut(array, start, size, 0) for array in (x, *more))
         return paste(out, kernel(*tie(piece, q), *others), start, 0)
 
-    # Kernels take rows two at a time.
     return in_pieces(fill, empty_result(x, q.shape[1]), len(x), at_once, align=2)
 
 

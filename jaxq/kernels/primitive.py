@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxq.kernels.strategy import Activations, matmul
-from jaxq.kernels.tiles import result_dtype
+from jaxq.kernels.tiles.plain import result_dtype
 from jaxq.sharding import vary_alike
 from jaxq.tensor import QuantizedTensor
 

@@ -8,10 +8,10 @@ import pytest
 from jax import lax
 
 import jaxq
-from jaxq.kernels.int8_tiles import int8_tiles
-from jaxq.kernels.outliers import round_rows
 from jaxq.kernels.reference import reference_dot
-from jaxq.kernels.tiles import Tiling
+from jaxq.kernels.tiles.int8 import int8_tiles
+from jaxq.kernels.tiles.outliers import round_rows
+from jaxq.kernels.tiles.plain import Tiling
 
 TILING = Tiling(rows=40, size=64, parts=1, precision=lax.Precision.HIGHEST)
 product = jax.jit(functools.partial(int8_tiles, tiling=TILING, fallback=TILING._replace(size=32)))

@@ -9,12 +9,12 @@ import pytest
 from jax import lax
 
 import jaxq
-from jaxq.kernels.blocks import in_half_blocks
-from jaxq.kernels.float_rows import float_rows
-from jaxq.kernels.integer_rows import int32_rows, rounded_rows
-from jaxq.kernels.lookup_row import lookup_row
 from jaxq.kernels.reference import reference_dot
-from jaxq.kernels.tiles import Tiling, across_groups, by_columns, by_depth
+from jaxq.kernels.rows.blocks import in_half_blocks
+from jaxq.kernels.rows.floats import float_rows
+from jaxq.kernels.rows.integers import int32_rows, rounded_rows
+from jaxq.kernels.rows.lookup import lookup_row
+from jaxq.kernels.tiles.plain import Tiling, across_groups, by_columns, by_depth
 
 # Float32 sums of a few hundred terms err by a few times 2**-24 of the result's norm.
 FLOAT32_ROUNDING = 2e-6

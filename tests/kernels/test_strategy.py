@@ -4,10 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 import jaxq
+from jaxq.kernels import strategy
 
 
 def shaped(*shape, dtype=jnp.float32):
@@ -32,7 +34,15 @@ def test_temporaries_are_under_an_eighth_of_the_matrix(columns, rows, activation
 
 
 @pytest.mark.parametrize(
-    ("format", "group_size"), [("int8", "channel"), ("float8_e4m3fn", "tensor"), ("uint4", 100)]
+    ("format", "group_size"),
+    [
+        ("int8", "channel"),
+        ("float8_e4m3fn", (128, 128)),
+        ("uint5", 100),
+        ("nf4", None),
+        ("nvfp4", None),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("axis", [-2, -1])
@@ -40,6 +50,25 @@ def test_temporaries_are_small_for_other_formats_and_odd_shapes(format, group_si
     q = weight(2001, 3001, format=format, group_size=group_size, axis=axis)
     used = temporary_bytes(jaxq.dot, shaped(rows, 2001, dtype=jnp.bfloat16), q)
     assert used < 4 * 2001 * 3001 / 6
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_two_quantized_operands_keep_the_larger_packed(rows):
+    x, q = weight(rows, 2048, format="int8", axis=-1), weight(2048, 2048, group_size="channel")
+    for operands in ((x, q), (jax.eval_shape(lambda q: q.T, q), jax.eval_shape(lambda x: x.T, x))):
+        assert temporary_bytes(jaxq.dot, *operands) < 4 * 2048 * 2048 / 5
+
+
+@pytest.mark.parametrize("fast_dots", [False, True])
+@pytest.mark.parametrize(("format", "rows"), [("int4", 50), ("int8", 3), ("nf4", 3), ("mxfp4", 50)])
+def test_each_kind_of_cpu_gets_a_right_kernel(monkeypatch, fast_dots, format, rows):
+    monkeypatch.setattr(strategy, "has_fast_dots", lambda: fast_dots)
+    rng = np.random.default_rng(0)
+    q = jaxq.quantize(rng.standard_normal((256, 2048), np.float32), format)
+    x = rng.standard_normal((rows, 256), np.float32)
+    product = jax.jit(lambda x, q: strategy.matmul(x, q, "int8", "cpu"))(x, q)
+    expected = x @ np.asarray(jaxq.dequantize(q), np.float64)
+    assert np.linalg.norm(product - expected) < 0.02 * np.linalg.norm(expected)
 
 
 def decode_loop(x, q):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import jaxq
 from jaxq import llm
 
 pytestmark = pytest.mark.real_model
@@ -36,3 +37,26 @@ def test_int4_knows_the_capital_of_france():
     # Asked in the model's chat format. After the bare PROMPT even float32 gives Paris only 47%.
     chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     assert "Paris" in llm.load(MODEL, format="int4").generate(chat)
+
+
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_int8_activations_add_under_two_percent_in_every_layer(format):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL).encode(jaxq.quantize.__doc__)[:192]
+    errors = []
+
+    def measure(layer, inputs, _):
+        x, q = inputs[0][0].numpy(), jaxq.quantize(layer.weight.numpy().T, format)
+        expected = x @ np.asarray(jaxq.dequantize(q))
+        for rows in (8, len(x)):  # The row kernel, and the tiles.
+            difference = jaxq.dot(x[:rows], q, activations="int8") - expected[:rows]
+            errors.append(np.linalg.norm(difference) / np.linalg.norm(expected[:rows]))
+
+    for layer in model.requires_grad_(False).modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(measure)
+    model(torch.tensor([tokens]))
+    assert len(tokens) == 192
+    assert 1e-3 < max(errors) < 0.02

@@ -1,4 +1,4 @@
-"""Many rows: unpack a tile that fits the cache, and hand it to the platform's dot.
+"""Tiles that round nothing.
 
 For float x, a tile holds the float32 weights. For int8 x, it holds each field less the middle one,
 and the product is in int32.
@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxq.formats import Format
 from jaxq.grid import Grid, apply_grid, field_values
-from jaxq.kernels.blocks import middle_field, split_blocks
+from jaxq.kernels.fields import middle_field, split_blocks, unpack_lines
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.layout import Layout
 from jaxq.packing import merge_axes, resize, split_axis
@@ -51,7 +52,9 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
         x_parts = jnp.stack(jnp.split(padded(cut(x, row, rows, 0), layout), parts, axis=1))
 
         def fill_tile(out: jax.Array, start: Index, size: int) -> jax.Array:
-            tile = column_tile(q, column_grid(q, start, size), start, size, decoder(x, layout))
+            tile = column_tile(
+                q, column_grid(q, start, size), start, size, decoder(x.dtype, layout.format)
+            )
             products = _multiply(jnp.matmul, x_parts, tile.reshape(parts, -1, size), tiling)
             return paste(out, functools.reduce(jnp.add, products), row, start)
 
@@ -70,7 +73,9 @@ def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
 
     def product(start: Index, count: int) -> jax.Array:
         piece = cut(as_stored, start * block, count * block, 1)
-        return _multiply(jnp.matmul, piece, _blocks(q, start, count, decoder(x, layout)), tiling)
+        return _multiply(
+            jnp.matmul, piece, _blocks(q, start, count, decoder(x.dtype, layout.format)), tiling
+        )
 
     whole = (blocks - 1) // count
     add = jax.checkpoint(lambda index, total: total + product(index * count, count))
@@ -87,7 +92,7 @@ def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array
         piece = _widened(cut(x, row, rows, 0))
 
         def fill_tile(out: jax.Array, start: Index, count: int) -> jax.Array:
-            tile = _blocks(q, start, count, decoder(x, layout))
+            tile = _blocks(q, start, count, decoder(x.dtype, layout.format))
             return paste(out, _multiply(jnp.inner, tile, piece, tiling).T, row, start * block)
 
         return in_pieces(fill_tile, out, blocks, max(tiling.size // block, 1))
@@ -103,7 +108,7 @@ def across_stack(x: jax.Array, q: QuantizedTensor) -> jax.Array:
 
     def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         grid = jax.tree.map(lambda part: jnp.expand_dims(part, layout.axis), plain_grid(q))
-        tile = layout.merge(own_loop(decoder(x, layout), layout.unpack(q.words), grid))
+        tile = layout.merge(own_loop(decoder(x.dtype, layout.format), layout.unpack(q.words), grid))
         return _multiply(jnp.matmul, x, tile, Tiling(0, 0, 1, lax.Precision.HIGHEST))
 
     def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
@@ -122,10 +127,11 @@ def empty_result(x: jax.Array, columns: int) -> jax.Array:
     return jnp.zeros_like(x, result_dtype(x.dtype), (len(x), columns))
 
 
-def decoder(x: jax.Array, layout: Layout) -> Decode:
-    if x.dtype == jnp.int8:
-        return lambda fields, _: (fields - middle_field(layout.format)).astype(jnp.int8)
-    return lambda fields, grid: apply_grid(field_values(fields, layout.format), grid)
+def decoder(dtype: Any, format: Format) -> Decode:
+    """How to fill a tile for x of `dtype`."""
+    if dtype == jnp.int8:
+        return lambda fields, _: (fields - middle_field(format)).astype(jnp.int8)
+    return lambda fields, grid: apply_grid(field_values(fields, format), grid)
 
 
 def padded(x: jax.Array, layout: Layout) -> jax.Array:
@@ -151,7 +157,7 @@ def column_tile(
 
     def values(words: jax.Array, grid: Grid, start: Index) -> jax.Array:
         groups = cut(words, start, size, 1).reshape(layout.groups, layout.group_words, size)
-        return decode(_unpack(groups, layout), jax.tree.map(lambda part: part[:, None], grid))
+        return decode(unpack_lines(groups, layout), jax.tree.map(lambda part: part[:, None], grid))
 
     return own_loop(values, q.words, grid, start).reshape(-1, size)
 
@@ -164,28 +170,8 @@ def _blocks(q: QuantizedTensor, start: Index, count: int, decode: Decode) -> jax
     # Tied to the loop's index, or XLA would decode all the scales ahead of the loop.
     q, groups = lax.optimization_barrier((q, groups))
     grid = jax.tree.map(lambda part: part[groups, None], plain_grid(q))
-    tile = own_loop(lambda words, grid: decode(_unpack(words, layout), grid), words, grid)
+    tile = own_loop(lambda words, grid: decode(unpack_lines(words, layout), grid), words, grid)
     return tile.reshape(-1, width)
-
-
-def _unpack(words: jax.Array, layout: Layout) -> jax.Array:
-    """`[run, word, column]` as int32 fields. Each line of those is a shift of one line of words."""
-    (runs, count, width), bits = words.shape, layout.format.bits
-    block_words = layout.block_size * bits // layout.word_bits
-    members = count // block_words * layout.block_size
-    block, member = divmod(lax.iota(jnp.uint32, runs * members), layout.block_size)
-    word, bit = layout.locate(member)
-    word += block * block_words
-
-    def lines(indices: jax.Array) -> jax.Array:
-        picked = words.reshape(-1, width).at[indices.astype(jnp.int32)]
-        return picked.get(mode="clip", wrap_negative_indices=False).astype(jnp.uint16)
-
-    shift = bit.astype(jnp.uint16)[:, None]
-    fields = lines(word) >> shift
-    if layout.word_bits % bits:
-        fields |= lines(word + 1) << 1 << layout.word_bits - 1 - shift
-    return (fields & (1 << bits) - 1).astype(jnp.int32).reshape(runs, members, width)
 
 
 def _widened(x: jax.Array) -> jax.Array:

@@ -10,7 +10,9 @@ from jax import lax
 
 from jaxq.formats import FloatFormat, Format
 from jaxq.grid import Grid, field_values
-from jaxq.kernels import blocks
+from jaxq.kernels.fields import Piece, aligned, centred_ladder, find_pieces, middle_field
+from jaxq.kernels.rows import blocks
+from jaxq.kernels.sums import STREAMS, add
 from jaxq.layout import Layout
 from jaxq.packing import resize
 from jaxq.rounding import as_bits, divide, from_bits
@@ -42,7 +44,7 @@ def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     # A power of two brings each block near 1, so that no multiplier underflows.
     steps = from_bits(as_bits(blocks.mean_magnitude(members)) & _EXPONENT_MASK)
     steps = jnp.clip(steps, 2.0**-126, 2.0**126)
-    inputs = decoder.prepare(members * (1 / steps)), blocks.add(list(members))[None], steps
+    inputs = decoder.prepare(members * (1 / steps)), add(list(members))[None], steps
 
     def arrange(q: QuantizedTensor, *inputs: jax.Array) -> Any:
         rows = [jnp.split(blocks.for_loop(array, layout), together, -2) for array in inputs]
@@ -51,13 +53,13 @@ def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     def block_sums(middle: Any, words: jax.Array, multipliers: Any, _: Any, steps: Any) -> Any:
         operands = decoder.operands(blocks.each_word(words, steps[0], decoder.lane), middle)
         each = zip(operands, *map(blocks.unstack, multipliers), strict=True)
-        total = blocks.add([blocks.join([value * m for m in row]) for value, *row in each])
+        total = add([blocks.join([value * m for m in row]) for value, *row in each])
         return [part * step for part, step in zip((total.real, total.imag), steps, strict=False)]
 
     def term(run: list[Any], grid: Grid) -> jax.Array:
         middle, base = _centre(layout.format, grid)
-        totals = map(blocks.add, zip(*(block_sums(middle, *block) for block in run), strict=True))
-        sums = map(blocks.add, zip(*(block[2] for block in run), strict=True))
+        totals = map(add, zip(*(block_sums(middle, *block) for block in run), strict=True))
+        sums = map(add, zip(*(block[2] for block in run), strict=True))
         pairs = zip(totals, sums, strict=True)
         return blocks.join([blocks.scale_sums(*pair, base, grid) for pair in pairs])
 
@@ -74,7 +76,7 @@ def _span(q: QuantizedTensor) -> int:
     """Blocks to a partial sum: fewer where rows of words would compete for one cache set."""
     format = q.layout.format
     short = q.shape[-1] % 1024 == 0 or format.bits > 4 or format.ladder is None
-    return min((32 if short else 64) // q.layout.block_size, blocks.STREAMS)
+    return min((32 if short else 64) // q.layout.block_size, STREAMS)
 
 
 def _centre(format: Format, grid: Grid) -> tuple[Any, Any]:
@@ -83,7 +85,7 @@ def _centre(format: Format, grid: Grid) -> tuple[Any, Any]:
         return 0, 0
     zero = grid.zero_point if grid.offset is None else -divide(grid.offset, grid.scale)
     if format.bits < 8 or zero is None:
-        return blocks.middle_field(format), blocks.centred_ladder(format)[0]
+        return middle_field(format), centred_ladder(format)[0]
     code = jnp.clip(jnp.round(zero), format.min, format.max)
     return (code - format.min).astype(jnp.int32), code
 
@@ -92,11 +94,15 @@ def _decoder(layout: Layout) -> _Decoder:
     format = layout.format
     if format.ladder is not None:
         return _masked(layout)
-    if isinstance(format, FloatFormat) and format.max_code >> format.mantissa_bits < 31:
+    # A float16 has numbers below exponent 31. Its bias may differ a little, as x takes that on.
+    if (
+        isinstance(format, FloatFormat)
+        and max(format.max_code >> format.mantissa_bits, abs(format.bias)) < 31
+    ):
         return _through_float16(layout, format)
 
     def values(words: list[jax.Array], _: Any) -> list[jax.Array]:
-        fields = (field & (1 << format.bits) - 1 for field in blocks.aligned(words, layout, 0))
+        fields = (field & (1 << format.bits) - 1 for field in aligned(words, layout, 0))
         return [field_values(field, format) for field in fields]
 
     return _Decoder(lambda members: members, values)
@@ -104,10 +110,10 @@ def _decoder(layout: Layout) -> _Decoder:
 
 def _masked(layout: Layout) -> _Decoder:
     """Evenly spaced values. Each piece is masked where it lies, and its shift moves into x."""
-    pieces, (_, rung) = blocks.pieces(layout), blocks.centred_ladder(layout.format)
+    pieces, (_, rung) = find_pieces(layout), centred_ladder(layout.format)
     last = {piece.word: piece for piece in pieces}
 
-    def multipliers(members: jax.Array, pieces: list[blocks.Piece]) -> jax.Array:
+    def multipliers(members: jax.Array, pieces: list[Piece]) -> jax.Array:
         factors = [rung * 2.0 ** (piece.shift - piece.bit) for piece in pieces]
         return blocks.mix(members, [piece.member for piece in pieces], factors)
 
@@ -117,7 +123,7 @@ def _masked(layout: Layout) -> _Decoder:
         is_last = np.array([[piece is last[piece.word]] for piece in pieces])
         return jnp.where(is_last, own, own - multipliers(members, [last[p.word] for p in pieces]))
 
-    def operand(word: jax.Array, piece: blocks.Piece, middle: Any) -> jax.Array:
+    def operand(word: jax.Array, piece: Piece, middle: Any) -> jax.Array:
         # Under the exponent of 2**23, bits are a whole number. A subtraction converts and centres.
         word |= _TWO_TO_23
         if piece is last[piece.word]:
@@ -138,7 +144,7 @@ def _through_float16(layout: Layout, format: FloatFormat) -> _Decoder:
     mask = np.uint16(0x8000 | format.magnitude_mask << 10 - format.mantissa_bits).view(np.int16)
 
     def values(words: list[jax.Array], _: Any) -> list[jax.Array]:
-        fields = blocks.aligned(words, layout, 16 - format.bits)
+        fields = aligned(words, layout, 16 - format.bits)
         halves = (lax.bitcast_convert_type(f, jnp.int16) >> gap & mask for f in fields)
         return [lax.bitcast_convert_type(h, jnp.float16).astype(jnp.float32) for h in halves]
 

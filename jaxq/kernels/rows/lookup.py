@@ -9,12 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.formats import TableFormat
-from jaxq.kernels import blocks
+from jaxq.kernels.fields import (
+    find_pieces,
+    split_blocks,
+)
 from jaxq.kernels.loops import own_loop
+from jaxq.kernels.sums import add, sum_leading
 from jaxq.layout import Layout
 from jaxq.tensor import QuantizedTensor, plain_grid
 
-# The words to a partial sum. XLA does not fuse more than `blocks.STREAMS` gathers into a loop.
+# The words to a partial sum. XLA does not fuse more than `sums.STREAMS` gathers into a loop.
 _WORDS = 4
 
 
@@ -35,11 +39,11 @@ def lookup_row(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     places = np.arange(0, 8, format.bits)
     fields = np.arange(256) >> places[:, None] & (1 << format.bits) - 1
     values = np.array(format.values, np.float32).take(fields, mode="clip")
-    order = np.array([piece.member for piece in blocks.pieces(layout)])
-    members = blocks.split_blocks(x.astype(jnp.float32), layout)[..., order]
+    order = np.array([piece.member for piece in find_pieces(layout)])
+    members = split_blocks(x.astype(jnp.float32), layout)[..., order]
 
     def products(members: jax.Array) -> jax.Array:
-        return blocks.add([members[..., index, None] * row for index, row in enumerate(values)])
+        return add([members[..., index, None] * row for index, row in enumerate(values)])
 
     @jax.vmap
     def look_up(table: jax.Array, byte: jax.Array) -> jax.Array:
@@ -49,8 +53,8 @@ def lookup_row(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         words = q.words.reshape(len(tables), _WORDS, -1)
         each = (words[:, index].astype(jnp.int32) for index in range(_WORDS))
         halves = [half for word in each for half in (word & 255, word >> 8)]
-        total = blocks.add([look_up(tables[:, index], half) for index, half in enumerate(halves)])
+        total = add([look_up(tables[:, index], half) for index, half in enumerate(halves)])
         return total * jnp.repeat(plain_grid(q).scale, layout.group_words // _WORDS, 0)
 
     tables = own_loop(products, members.reshape(-1, 2 * _WORDS, len(places)))
-    return blocks.sum_leading(own_loop(partial_sums, q, tables))[None]
+    return sum_leading(own_loop(partial_sums, q, tables))[None]

@@ -14,8 +14,15 @@ import numpy as np
 from jax import lax
 
 from jaxq.grid import Grid
-from jaxq.kernels import blocks
+from jaxq.kernels.fields import (
+    aligned,
+    centred_ladder,
+    find_pieces,
+    middle_field,
+)
 from jaxq.kernels.loops import own_loop
+from jaxq.kernels.rows import blocks
+from jaxq.kernels.sums import STREAMS, add, fold, sum_leading
 from jaxq.layout import Layout
 from jaxq.rounding import from_bits, magnitude_bits
 from jaxq.tensor import QuantizedTensor
@@ -36,20 +43,20 @@ def rounded_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     exact = layout.format.bits <= _MOST_EXACT_BITS
     # Rounding may add half a step to each code, and a whole one to each high half.
     if exact:
-        mean_code = int(_INT16_MAX / (layout.block_size * blocks.middle_field(layout.format)) - 0.5)
+        mean_code = int(_INT16_MAX / (layout.block_size * middle_field(layout.format)) - 0.5)
     else:
         mean_code = int(2 * _INT16_MAX / layout.block_size - 2.5)
     # Magnitudes that were flushed out of the mean must not count as steps.
     smallest = 2 * layout.block_size * np.finfo(np.float32).tiny
     steps = jnp.maximum(blocks.mean_magnitude(members) * np.float32(1 / mean_code), smallest)
     if not exact:
-        largest = from_bits(blocks.fold(jnp.maximum, [magnitude_bits(m) for m in members]))
+        largest = from_bits(fold(jnp.maximum, [magnitude_bits(m) for m in members]))
         steps = jnp.maximum(steps, largest[None] * np.float32(1 / _INT16_MAX))
     return _scaled_rows(jnp.round(members * (1 / steps)), steps, q, exact)
 
 
 def fits_coded_rows(layout: Layout, largest_code: int) -> bool:
-    largest_total = layout.block_size * largest_code * blocks.middle_field(layout.format)
+    largest_total = layout.block_size * largest_code * middle_field(layout.format)
     return layout.format.ladder is not None and layout.block_size >= 8 and largest_total <= 1 << 15
 
 
@@ -63,7 +70,7 @@ def coded_rows(codes: jax.Array, q: QuantizedTensor, scales: jax.Array) -> jax.A
 def _scaled_rows(codes: jax.Array, steps: jax.Array, q: QuantizedTensor, exact: bool) -> jax.Array:
     """`(codes * steps) @ q` in float32, for operands in the order of `blocks.by_member`."""
     layout = q.layout
-    base, rung = blocks.centred_ladder(layout.format)
+    base, rung = centred_ladder(layout.format)
     codes = lax.optimization_barrier(codes.astype(jnp.int32))
     totals = _exact_totals(codes, q, jnp.int16) if exact else _high_totals(codes, q)
     unit = rung if exact else rung << layout.format.bits
@@ -72,23 +79,23 @@ def _scaled_rows(codes: jax.Array, steps: jax.Array, q: QuantizedTensor, exact: 
         return totals, *(blocks.for_loop(array, layout) for array in members)
 
     def scaled(run: list[Any], grid: Grid) -> jax.Array:
-        total = blocks.add([total.astype(jnp.float32) * step for total, step, _ in run])
-        return blocks.scale_sums(total, blocks.add([x_sum for *_, x_sum in run]), base, grid)
+        total = add([total.astype(jnp.float32) * step for total, step, _ in run])
+        return blocks.scale_sums(total, add([x_sum for *_, x_sum in run]), base, grid)
 
-    inputs = totals, steps * unit, steps * blocks.add(list(codes))[None]
-    return blocks.sum_groups(scaled, arrange, inputs, q, blocks.STREAMS)
+    inputs = totals, steps * unit, steps * add(list(codes))[None]
+    return blocks.sum_groups(scaled, arrange, inputs, q, STREAMS)
 
 
 def int32_rows(codes: jax.Array, q: QuantizedTensor) -> jax.Array:
     """`codes @ (fields - middle)`, modulo 2**32."""
     totals = _exact_totals(blocks.by_member(codes.astype(jnp.int32), q.layout), q, jnp.int32)
-    return blocks.sum_leading(totals.reshape(-1, *totals.shape[-2:]))
+    return sum_leading(totals.reshape(-1, *totals.shape[-2:]))
 
 
 def rounded_row_bytes(q: QuantizedTensor) -> int:
     """The temporary memory that each row of x costs: 16-bit totals, and their partial sums."""
     totals = q.layout.groups * q.layout.group_blocks * q.shape[-1]
-    return 2 * totals + blocks.row_bytes(q, blocks.STREAMS)
+    return 2 * totals + blocks.row_bytes(q, STREAMS)
 
 
 def int32_row_bytes(q: QuantizedTensor) -> int:
@@ -97,18 +104,18 @@ def int32_row_bytes(q: QuantizedTensor) -> int:
 
 def _exact_totals(codes: jax.Array, q: QuantizedTensor, lane: Any) -> jax.Array:
     """Sums wrap around on the way, which is harmless as long as the total fits `lane`."""
-    pieces = blocks.pieces(q.layout)
+    pieces = find_pieces(q.layout)
     # A shifted word still holds the pieces above the one that we want. Their own multipliers make
     # up for that, which saves a mask.
     below = [pieces[0], *pieces[:-1]]
     excess = [bool(p.bit) << low.shift + low.width for low, p in zip(below, pieces, strict=True)]
     multipliers = blocks.mix(codes, [p.member for p in pieces], [1 << p.shift for p in pieces])
     multipliers -= blocks.mix(codes, [low.member for low in below], excess)
-    centre = blocks.middle_field(q.layout.format) * blocks.add(list(codes))[None]
+    centre = middle_field(q.layout.format) * add(list(codes))[None]
 
     def total(words: list[jax.Array], multipliers: list[jax.Array], centre: Any) -> jax.Array:
         pairs = zip(pieces, multipliers, strict=True)
-        return blocks.add([(words[p.word] >> p.bit) * m for p, m in pairs]) - centre[0]
+        return add([(words[p.word] >> p.bit) * m for p, m in pairs]) - centre[0]
 
     return _each_block(total, q, lane, multipliers, centre)
 
@@ -120,18 +127,18 @@ def _high_totals(codes: jax.Array, q: QuantizedTensor) -> jax.Array:
     """
     layout, bits = q.layout, q.layout.format.bits
     middles = [0] * (layout.block_size * bits // layout.word_bits)
-    for piece in blocks.pieces(layout):
+    for piece in find_pieces(layout):
         middles[piece.word] |= (piece.shift + piece.width == bits) << piece.bit + piece.width - 1
 
     def total(words: list[jax.Array], multipliers: list[jax.Array]) -> jax.Array:
         signed = [word ^ np.uint16(middle) for word, middle in zip(words, middles, strict=True)]
-        fields = blocks.aligned(signed, layout, 16 - bits)
+        fields = aligned(signed, layout, 16 - bits)
         tops = (field.astype(jnp.int16) & -(1 << 16 - bits) for field in fields)
         products = [
             lax.mulhi(top, jnp.broadcast_to(multiplier.astype(jnp.int16), top.shape))
             for top, multiplier in zip(tops, multipliers, strict=True)
         ]
-        return blocks.add([-p if index % 2 else p for index, p in enumerate(products)])
+        return add([-p if index % 2 else p for index, p in enumerate(products)])
 
     # Each product rounds down. With every other one negated twice, that cancels.
     signs = (-1) ** np.arange(layout.block_size, dtype=np.int32)[:, None]

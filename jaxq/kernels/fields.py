@@ -1,0 +1,81 @@
+"""A block's fields as kernels see them: where they lie in its words, and what they mean."""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxq.formats import Format
+from jaxq.layout import Layout
+from jaxq.packing import resize, split_axis
+
+
+class Piece(NamedTuple):
+    """Bits `bit` to `bit + width` of a word, which are a member's field from bit `shift` up."""
+
+    word: int
+    bit: int
+    width: int
+    member: int
+    shift: int
+
+
+def middle_field(format: Format) -> int:
+    return 1 << format.bits - 1
+
+
+def centred_ladder(format: Format) -> tuple[int, int]:
+    """The value of the middle field, and the distance from one value to the next."""
+    assert format.ladder is not None
+    first, rung = format.ladder
+    return first + rung * middle_field(format), rung
+
+
+def split_blocks(x: jax.Array, layout: Layout) -> jax.Array:
+    """`[M, K]` as `[M, group, block, member]`, with zeros where the weights are padded."""
+    groups = resize(layout.split(x, -1), layout.padded_group_size, -1)
+    return split_axis(groups, layout.group_blocks, layout.block_size, -1)
+
+
+def find_pieces(layout: Layout) -> list[Piece]:
+    """A block's fields in the order of memory. One that straddles two words makes two pieces."""
+    found, bits = [], layout.format.bits
+    for member in range(layout.block_size):
+        word, bit = layout.locate(member)
+        width = min(bits, layout.word_bits - bit)
+        found.append(Piece(word, bit, width, member, 0))
+        if width < bits:
+            found.append(Piece(word + 1, 0, bits - width, member, width))
+    return sorted(found)
+
+
+def aligned(words: list[jax.Array], layout: Layout, bit: int) -> list[jax.Array]:
+    """Each member's field, moved to start at `bit`. Its neighbours' bits are still around it."""
+    parts: list[list[jax.Array]] = [[] for _ in range(layout.block_size)]
+    for piece in find_pieces(layout):
+        word, left = words[piece.word], bit + piece.shift - piece.bit
+        parts[piece.member].append(word << left if left >= 0 else word >> -left)
+    return [functools.reduce(operator.or_, part) for part in parts]
+
+
+def unpack_lines(words: jax.Array, layout: Layout) -> jax.Array:
+    """`[run, word, column]` as int32 fields. Each line of those is a shift of one line of words."""
+    (runs, count, width), bits = words.shape, layout.format.bits
+    block_words = layout.block_size * bits // layout.word_bits
+    members = count // block_words * layout.block_size
+    block, member = divmod(lax.iota(jnp.uint32, runs * members), layout.block_size)
+    word, bit = layout.locate(member)
+    word += block * block_words
+
+    def lines(indices: jax.Array) -> jax.Array:
+        picked = words.reshape(-1, width).at[indices.astype(jnp.int32)]
+        return picked.get(mode="clip", wrap_negative_indices=False).astype(jnp.uint16)
+
+    shift = bit.astype(jnp.uint16)[:, None]
+    fields = lines(word) >> shift
+    if layout.word_bits % bits:
+        fields |= lines(word + 1) << 1 << layout.word_bits - 1 - shift
+    return (fields & (1 << bits) - 1).astype(jnp.int32).reshape(runs, members, width)

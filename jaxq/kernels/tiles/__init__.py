@@ -1,0 +1,1 @@
+"""Many rows: unpack a tile that fits the cache, and hand it to the platform's dot."""
