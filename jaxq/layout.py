@@ -148,7 +148,8 @@ class Layout:
     def unpack(self, words: jax.Array) -> jax.Array:
         """Words as int32 fields, split into groups."""
         words = split_axis(words, self.groups, self.group_words, self.axis)
-        return resize(self.unpack_blocks(words), self.group_size, self.axis)
+        fields = self._regroup(words, self.word_bits, self.format.bits, self.axis)
+        return resize(fields, self.group_size, self.axis)
 
     def unpack_oriented(self, words: jax.Array) -> jax.Array:
         """Undo `pack`: words as int32 fields, split into groups in the tensor's orientation."""
@@ -160,20 +161,20 @@ class Layout:
             self._regroup(words, self.word_bits, self.format.bits, -1), self.group_size, -1
         )
 
-    def unpack_blocks(self, words: jax.Array) -> jax.Array:
-        """The words of whole blocks as int32 fields, padding included."""
-        return self._regroup(words, self.word_bits, self.format.bits, self.axis)
+    def take(self, words: jax.Array, groups: Any, members: jax.Array) -> jax.Array:
+        """The int32 fields at pairs of `groups` and `members`, along the packed axis."""
+        word, bit = self.locate(members)
+        word += groups * self.group_words
 
-    def take(self, words: jax.Array, indices: jax.Array) -> jax.Array:
-        """The int32 fields at `indices` along the packed axis."""
-        word, bit = self.locate(indices % self.group_size)
-        word += indices // self.group_size * self.group_words
-        low, high = (
-            jnp.take(words, word + step, self.axis, mode="clip").astype(jnp.int32)
-            for step in (0, 1)
-        )
-        shift = lax.broadcast_in_dim(bit.astype(jnp.int32), low.shape, [low.ndim + self.axis])
-        return (low | high << self.word_bits) >> shift & (1 << self.format.bits) - 1
+        def lines(indices: jax.Array) -> jax.Array:
+            return jnp.take(words, indices, self.axis, mode="clip").astype(jnp.uint16)
+
+        low = lines(word)
+        shift = lax.broadcast_in_dim(bit.astype(jnp.uint16), low.shape, [low.ndim + self.axis])
+        fields = low >> shift
+        if self.word_bits % self.format.bits:
+            fields |= lines(word + 1) << 1 << self.word_bits - 1 - shift
+        return (fields & (1 << self.format.bits) - 1).astype(jnp.int32)
 
     def _regroup(self, x: jax.Array, old_bits: int, new_bits: int, axis: int) -> jax.Array:
         turns = x.shape[axis] // self.streams

@@ -14,7 +14,7 @@ from jaxq import checks, gemm
 from jaxq.contraction import matmul, result_shape, result_spec, turned
 from jaxq.formats import FormatLike
 from jaxq.kernels.strategy import Activations
-from jaxq.quantization import quantize
+from jaxq.quantization.from_floats import quantize
 from jaxq.sharding import compiler_sharded
 from jaxq.tensor import QuantizedTensor
 

@@ -349,7 +349,7 @@ def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
             super_grid=jax.tree.map(functools.partial(take, groups // q.scaling.run), q.super_grid),
             scaling=dataclasses.replace(q.scaling, run=1),
         )
-        values = field_values(layout.take(q.words, flat), layout.format)
+        values = field_values(layout.take(q.words, *divmod(flat, layout.group_size)), layout.format)
         values = _scaled(values, chosen, lambda part: part)
     else:
         chosen = jax.tree.map(functools.partial(take, flat), q)

@@ -37,6 +37,10 @@ OPERATIONS = {
     "dot": (jaxq.dot, rows(1), weight()),
     "dot in bfloat16": (jaxq.dot, rows(64, jnp.bfloat16), weight("int8")),
     "dot in int8": (functools.partial(jaxq.dot, activations="int8"), rows(2), weight("uint4")),
+    "dot of a table": (jaxq.dot, rows(1), weight("nf4")),
+    "dot of two levels": (jaxq.dot, rows(1), weight("nvfp4")),
+    "integer dot": (lambda q: jaxq.dot(q.T, q, preferred_element_type=jnp.int32), weight("int8")),
+    "dot of two grouped tensors": (lambda q: q.T @ q, weight()),
     "gradient": (jax.grad(lambda x, q: (x @ q).sum()), rows(4), weight()),
 }
 

@@ -55,3 +55,18 @@ def test_shard_map_and_its_gradient(split, rows):
     np.testing.assert_allclose(dot(x, q), x @ w, atol=ATOL)
     gradient = jax.jit(jax.grad(lambda x, q: dot(x, q).sum()))(x, q)
     np.testing.assert_allclose(gradient, np.tile(w.sum(1), (rows, 1)), atol=ATOL)
+
+
+@pytest.mark.parametrize("split", ["rows", "columns"])
+def test_rounded_and_quantized_activations_on_a_mesh(split):
+    x, q, w = operands(400)
+    *in_specs, out_specs = SPLITS[split]
+
+    def products(x, q):
+        return jaxq.dot(x, q, activations="int8"), jaxq.quantize(x, "int8", axis=-1) @ q
+
+    mesh = mesh_of(AxisType.Auto)
+    placed = jax.device_put((x, q), tuple(NamedSharding(mesh, spec) for spec in in_specs))
+    by_hand = jax.shard_map(products, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs)
+    for result in (*jax.jit(products)(*placed), *jax.jit(by_hand)(*placed)):
+        assert np.linalg.norm(result - x @ w) < 0.02 * np.linalg.norm(x @ w)

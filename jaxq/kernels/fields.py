@@ -5,8 +5,6 @@ import operator
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jaxq.formats import Format
 from jaxq.layout import Layout
@@ -59,23 +57,3 @@ def aligned(words: list[jax.Array], layout: Layout, bit: int) -> list[jax.Array]
         word, left = words[piece.word], bit + piece.shift - piece.bit
         parts[piece.member].append(word << left if left >= 0 else word >> -left)
     return [functools.reduce(operator.or_, part) for part in parts]
-
-
-def unpack_lines(words: jax.Array, layout: Layout) -> jax.Array:
-    """`[run, word, column]` as int32 fields. Each line of those is a shift of one line of words."""
-    (runs, count, width), bits = words.shape, layout.format.bits
-    block_words = layout.block_size * bits // layout.word_bits
-    members = count // block_words * layout.block_size
-    block, member = divmod(lax.iota(jnp.uint32, runs * members), layout.block_size)
-    word, bit = layout.locate(member)
-    word += block * block_words
-
-    def lines(indices: jax.Array) -> jax.Array:
-        picked = words.reshape(-1, width).at[indices.astype(jnp.int32)]
-        return picked.get(mode="clip", wrap_negative_indices=False).astype(jnp.uint16)
-
-    shift = bit.astype(jnp.uint16)[:, None]
-    fields = lines(word) >> shift
-    if layout.word_bits % bits:
-        fields |= lines(word + 1) << 1 << layout.word_bits - 1 - shift
-    return (fields & (1 << bits) - 1).astype(jnp.int32).reshape(runs, members, width)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxq.fences import FUSES_THROUGH_BARRIERS
+
 Index = jax.Array | int
 Result = TypeVar("Result")
 
-# Before JAX 0.11, XLA:CPU removes barriers ahead of fusion.
-_FUSES_THROUGH_BARRIERS = jax.__version_info__ < (0, 11)
 _LINE_BYTES = 64
 _RUNS = 4
 
@@ -22,7 +22,7 @@ def own_loop(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
 
     Fused with a reshape that follows, a loop would need a division for each index and stay scalar.
     """
-    if not _FUSES_THROUGH_BARRIERS:
+    if not FUSES_THROUGH_BARRIERS:
         return lax.optimization_barrier(function(*lax.optimization_barrier(args)))
     # A conditional is a fence too. It copies any operand whose axes of size 1 it would lay out
     # differently, so those axes stay outside.

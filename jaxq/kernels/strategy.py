@@ -1,5 +1,6 @@
 """Which kernel serves a product."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -27,7 +28,8 @@ Kernel = Callable[[jax.Array, QuantizedTensor], jax.Array]
 _MOST_INT32_ROWS = 6
 
 
-class _RowKernel(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _RowKernel:
     """A kernel for a few rows, run on as many at once as the budget allows."""
 
     run: Kernel

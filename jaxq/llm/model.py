@@ -20,9 +20,9 @@ from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxq.llm.weights import Matrix, Weights, read_weights
 
 if TYPE_CHECKING:
-    from jaxq.fitting import Method
     from jaxq.formats import FormatLike
-    from jaxq.planning import GroupSize
+    from jaxq.quantization.fitting import Method
+    from jaxq.quantization.planning import GroupSize
 
 
 class Model:

@@ -24,7 +24,7 @@ from jaxq.kernels.loops import own_loop
 from jaxq.kernels.rows import blocks
 from jaxq.kernels.sums import STREAMS, add, fold, sum_leading
 from jaxq.layout import Layout
-from jaxq.rounding import from_bits, magnitude_bits
+from jaxq.rounding import TINY, from_bits, magnitude_bits
 from jaxq.tensor import QuantizedTensor
 
 _INT16_MAX = (1 << 15) - 1
@@ -47,7 +47,7 @@ def rounded_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     else:
         mean_code = int(2 * _INT16_MAX / layout.block_size - 2.5)
     # Magnitudes that were flushed out of the mean must not count as steps.
-    smallest = 2 * layout.block_size * np.finfo(np.float32).tiny
+    smallest = 2 * layout.block_size * TINY
     steps = jnp.maximum(blocks.mean_magnitude(members) * np.float32(1 / mean_code), smallest)
     if not exact:
         largest = from_bits(fold(jnp.maximum, [magnitude_bits(m) for m in members]))

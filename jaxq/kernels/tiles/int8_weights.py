@@ -14,7 +14,8 @@ from jaxq.kernels.fields import centred_ladder, middle_field
 from jaxq.kernels.loops import Index
 from jaxq.kernels.sums import fold_leading
 from jaxq.kernels.tiles import plain
-from jaxq.kernels.tiles.outliers import INT8_MAX, TINY, round_to_int8
+from jaxq.kernels.tiles.outliers import INT8_MAX, round_to_int8
+from jaxq.rounding import TINY
 from jaxq.tensor import QuantizedTensor
 
 # How many columns stand for the whole matrix.

@@ -11,10 +11,9 @@ import numpy as np
 from jax import lax
 
 from jaxq.packing import resize
-from jaxq.rounding import as_bits, divide, from_bits, magnitude_bits
+from jaxq.rounding import TINY, as_bits, divide, from_bits, magnitude_bits
 
 INT8_MAX = 127
-TINY = np.finfo(np.float32).tiny
 _TINY_BITS, _LARGEST_BITS = 0x00800000, 0x7F7FFFFF
 
 

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxq.formats import Format
 from jaxq.grid import Grid, apply_grid, field_values
-from jaxq.kernels.fields import middle_field, split_blocks, unpack_lines
+from jaxq.kernels.fields import middle_field, split_blocks
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.layout import Layout
 from jaxq.packing import merge_axes, resize, split_axis
@@ -157,7 +157,7 @@ def column_tile(
 
     def values(words: jax.Array, grid: Grid, start: Index) -> jax.Array:
         groups = cut(words, start, size, 1).reshape(layout.groups, layout.group_words, size)
-        return decode(unpack_lines(groups, layout), jax.tree.map(lambda part: part[:, None], grid))
+        return decode(_unpack(groups, layout), jax.tree.map(lambda part: part[:, None], grid))
 
     return own_loop(values, q.words, grid, start).reshape(-1, size)
 
@@ -170,8 +170,15 @@ def _blocks(q: QuantizedTensor, start: Index, count: int, decode: Decode) -> jax
     # Tied to the loop's index, or XLA would decode all the scales ahead of the loop.
     q, groups = lax.optimization_barrier((q, groups))
     grid = jax.tree.map(lambda part: part[groups, None], plain_grid(q))
-    tile = own_loop(lambda words, grid: decode(unpack_lines(words, layout), grid), words, grid)
+    tile = own_loop(lambda words, grid: decode(_unpack(words, layout), grid), words, grid)
     return tile.reshape(-1, width)
+
+
+def _unpack(words: jax.Array, layout: Layout) -> jax.Array:
+    """`[run of blocks, word, column]` as int32 fields, padding included."""
+    runs, count, width = words.shape
+    members = lax.iota(jnp.uint32, runs * count * layout.word_bits // layout.format.bits)
+    return layout.take(words.reshape(-1, width), 0, members).reshape(runs, -1, width)
 
 
 def _widened(x: jax.Array) -> jax.Array:

@@ -14,7 +14,8 @@ from jax import lax
 
 from jaxq.formats import Format, IntFormat, SignFormat, is_asymmetric
 from jaxq.grid import Grid, apply_grid, nearest_values
-from jaxq.ranges import value_range
+from jaxq.quantization.ranges import value_range
+from jaxq.quantization.signs import best_sign_scale
 from jaxq.rounding import (
     TINY,
     as_bits,
@@ -25,7 +26,6 @@ from jaxq.rounding import (
     round_magnitude,
     sortable,
 )
-from jaxq.signs import best_sign_scale
 
 Method = Literal["minmax", "percentile", "mse"]
 

@@ -10,19 +10,19 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import checks
-from jaxq.assembly import assemble
 from jaxq.fences import stored
-from jaxq.fitting import Fit, Method
 from jaxq.formats import FormatLike, SuperGroupSize
-from jaxq.given import given_grid, given_super_grid
 from jaxq.grid import Grid, to_fields
 from jaxq.layout import Layout
 from jaxq.packing import codes_to_fields, resize
-from jaxq.pieces import by_groups, tile_width
-from jaxq.planning import GroupSize, Plan, make_plan
+from jaxq.quantization.assembly import assemble
+from jaxq.quantization.fitting import Fit, Method
+from jaxq.quantization.given import given_grid, given_super_grid
+from jaxq.quantization.pieces import by_groups, tile_width
+from jaxq.quantization.planning import GroupSize, Plan, make_plan
+from jaxq.quantization.tensor_fitting import fit_scales, group_ranges
 from jaxq.rounding import FLOAT32_MAX, Rounding
 from jaxq.tensor import QuantizedTensor
-from jaxq.tensor_fitting import fit_scales, group_ranges
 
 _HOST_TILE_SIZE = 1 << 21
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxq import checks, minifloat
 from jaxq.formats import FloatFormat, IntFormat
-from jaxq.planning import Plan
+from jaxq.quantization.planning import Plan
 
 
 def given_grid(shape: tuple[int, ...], plan: Plan, scale: Any, zero_point: Any, offset: Any) -> Any:

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import checks, minifloat
 from jaxq.formats import FloatFormat, FormatLike, SignFormat, SuperGroupSize, get_element
-from jaxq.given import given_grid, given_super_grid
 from jaxq.grid import Grid
 from jaxq.packing import codes_to_fields, in_runs, saturate
-from jaxq.planning import GroupSize, Plan, make_plan
+from jaxq.quantization.given import given_grid, given_super_grid
+from jaxq.quantization.planning import GroupSize, Plan, make_plan
 from jaxq.tensor import QuantizedTensor, spread
 
 

@@ -10,7 +10,7 @@ from jaxq import minifloat
 from jaxq.formats import FloatFormat
 from jaxq.grid import Grid
 from jaxq.packing import in_runs, repeat
-from jaxq.planning import Plan
+from jaxq.quantization.planning import Plan
 from jaxq.rounding import TINY, divide, round_magnitude
 
 

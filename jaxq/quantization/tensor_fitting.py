@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.fitting import Fit, cover, fit_grid, fits
 from jaxq.formats import FloatFormat, SignFormat, is_power_of_two
 from jaxq.grid import Grid
 from jaxq.layout import Layout
-from jaxq.levels import to_levels
-from jaxq.pieces import by_groups, by_tiles
-from jaxq.planning import Plan
-from jaxq.ranges import value_range
+from jaxq.quantization.fitting import Fit, cover, fit_grid, fits
+from jaxq.quantization.levels import to_levels
+from jaxq.quantization.pieces import by_groups, by_tiles
+from jaxq.quantization.planning import Plan
+from jaxq.quantization.ranges import value_range
+from jaxq.quantization.signs import in_one_pass
 from jaxq.rounding import TINY, divide, largest_value
-from jaxq.signs import in_one_pass
 
 Range = tuple[jax.Array, jax.Array]
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxq import dequantize, pieces, quantization, quantize, ranges
+from jaxq import dequantize, quantize
 from jaxq.fences import FUSES_THROUGH_BARRIERS
+from jaxq.quantization import from_floats, pieces, ranges
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ def test_pieces_give_the_result_of_the_whole(name, options, monkeypatch):
     monkeypatch.setattr(ranges, "_CACHED", 0)
     monkeypatch.setattr(pieces, "_TILE_SIZE", 1)
     chex.assert_trees_all_equal(quantize(w[None], name, **options)[0], dequantize(whole))
-    monkeypatch.setattr(quantization, "_HOST_TILE_SIZE", 1)
+    monkeypatch.setattr(from_floats, "_HOST_TILE_SIZE", 1)
     chex.assert_trees_all_equal(quantize(w, name, **options), whole)
 
 
