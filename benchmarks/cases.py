@@ -45,6 +45,7 @@ OTHERS = [
     Case("int8/32", "int8", {"group_size": 32}, ggml="Q8_0", ort_bits=8),
     Case("mxint8", "mxint8", ggml="Q8_0"),
     Case("uint4", "uint4", ggml="Q4_1"),
+    Case("uint4/two-level", "uint4", {"super_group_size": 256}, ggml="Q4_K"),
     Case("float8_e4m3fn", "float8_e4m3fn", ggml="F8_E4M3"),
     Case("float8_e5m2", "float8_e5m2"),
     Case("nf4", "nf4"),
