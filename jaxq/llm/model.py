@@ -62,6 +62,15 @@ class Model:
             )
         return sequence_logits(self._decoder, self.weights, ids)
 
+    def apply(self, weights: Weights, tokens: jax.Array) -> jax.Array:
+        """`logits` as a pure function of a tree like `self.weights`, for `jit`, `vmap` and `grad`.
+
+        The ids may be traced, so they are not checked. Activations are never rounded.
+        """
+        decoder = Decoder(self.config, activations=None)
+        hidden, _ = decoder.forward(weights, decoder.empty_cache(len(tokens)), tokens, 0)
+        return decoder.logits(weights, hidden)
+
     def generate(self, prompt: str, max_tokens: int = 20) -> str:
         """The greedy continuation of `prompt`, up to `max_tokens` or the end of the sequence."""
         if not isinstance(prompt, str):

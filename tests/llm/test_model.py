@@ -1,6 +1,7 @@
 """The arguments that a model accepts and refuses."""
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,6 +17,14 @@ def model(llama):
 def test_tokens_may_be_any_integer_sequence(model):
     kinds = [[3, 95], (3, 95), np.array([3, 95], np.uint8), jnp.array([3, 95])]
     chex.assert_trees_all_equal(*(model.logits(tokens) for tokens in kinds))
+
+
+def test_apply_is_logits_under_jit_vmap_and_grad(model):
+    batch = jnp.array([[3, 95, 7], [1, 2, 4]])
+    logits = jax.jit(jax.vmap(model.apply, (None, 0)))(model.weights, batch)
+    np.testing.assert_allclose(logits, [model.logits(tokens) for tokens in batch], atol=1e-4)
+    gradients = jax.jit(jax.grad(lambda weights: model.apply(weights, batch[0]).sum()))
+    assert all(jnp.linalg.norm(leaf) > 0 for leaf in jax.tree.leaves(gradients(model.weights)))
 
 
 @pytest.mark.parametrize(
