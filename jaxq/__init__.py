@@ -1,12 +1,19 @@
 """Quantized tensors for JAX that are smaller and faster than float."""
 
+from jaxq import lora
 from jaxq.encoding import decode, encode
 from jaxq.formats import BlockFormat, FloatFormat, IntFormat, TableFormat, get_format
+from jaxq.models.calibration import calibrate
+from jaxq.models.placement import shard
+from jaxq.models.plan import plan_model, quantize_model, quantize_tree
+from jaxq.models.report import report
 from jaxq.ops import dot
 from jaxq.packing import pack, unpack
 from jaxq.quantization.assembly import from_codes
+from jaxq.quantization.fake import fake_quantize
 from jaxq.quantization.from_floats import quantize
 from jaxq.tensor import QuantizedTensor, dequantize
+from jaxq.tracing.wrapping import conv_general_dilated, dot_general, einsum, ragged_dot, wrap
 
 __all__ = [
     "BlockFormat",
@@ -14,13 +21,26 @@ __all__ = [
     "IntFormat",
     "QuantizedTensor",
     "TableFormat",
+    "calibrate",
+    "conv_general_dilated",
     "decode",
     "dequantize",
     "dot",
+    "dot_general",
+    "einsum",
     "encode",
+    "fake_quantize",
     "from_codes",
     "get_format",
+    "lora",
     "pack",
+    "plan_model",
     "quantize",
+    "quantize_model",
+    "quantize_tree",
+    "ragged_dot",
+    "report",
+    "shard",
     "unpack",
+    "wrap",
 ]

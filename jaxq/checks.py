@@ -126,6 +126,11 @@ def integer(value: Any, name: str) -> int:
     return operator.index(value)
 
 
+def percentile(value: float) -> None:
+    if not 50 < value <= 100:
+        raise ValueError(f"percentile={value} is out of range; use above 50 and up to 100")
+
+
 def choice(value: object, name: str, options: Collection[object]) -> None:
     if value not in options:
         raise ValueError(f"{name}={value!r} is unknown; use {' or '.join(map(repr, options))}")

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jaxq.kernels.primitive import dequant_dot
 from jaxq.kernels.strategy import Activations
 from jaxq.kernels.tiles.plain import across_stack
-from jaxq.sharding import spec_of, vary_alike
+from jaxq.sharding import axis_names, shard_count, spec_of, vary_alike
 from jaxq.tensor import QuantizedTensor, per_column
 
 
@@ -41,6 +42,44 @@ def result_spec(a: Any, b: Any) -> list[Any]:
     batch = [first or second for first, second in pairs][::-1]
     spec = [*batch, *left[-2:-1], *right[1:][-1:]]
     return [None if axes in spec[:index] else axes for index, axes in enumerate(spec)]
+
+
+def is_explicit_matrix(q: Any) -> bool:
+    """Whether `q` is a matrix on an explicit mesh, whose shards are tensors of their own."""
+    if not isinstance(q, QuantizedTensor) or q.ndim != 2 or q.layout.axis != -2:
+        return False
+    mesh, layout = jax.typeof(q.words).sharding.mesh, q.layout
+    if not mesh.explicit_axes or mesh.auto_axes:
+        return False
+    grouped, columns = (shard_count(mesh, axes) for axes in spec_of(q.words))
+    whole_groups = (
+        grouped == 1 or layout.length % (grouped * layout.group_size * q.scaling.run) == 0
+    )
+    in_step = all(spec_of(leaf)[0] == spec_of(q.words)[0] for leaf in jax.tree.leaves(q))
+    return whole_groups and in_step and (columns == 1 or q.scaling.columns is None)
+
+
+def matmul_by_shards(x: jax.Array, q: QuantizedTensor, activations: Activations) -> jax.Array:
+    """`matmul` where `is_explicit_matrix(q)`. Each device runs a kernel on what it holds."""
+    mesh = jax.typeof(q.words).sharding.mesh
+    depth, columns = spec_of(q.layout.swap(q.words))
+    taken = {*axis_names(depth), *axis_names(columns)}
+    rows = [None if taken & set(axis_names(axes)) else axes for axes in spec_of(x)[:-1]]
+
+    def own_spec(leaf: jax.Array) -> PartitionSpec:
+        grouped, last = spec_of(q.words)
+        return PartitionSpec(grouped, last if leaf.shape[1] > 1 else None)
+
+    def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
+        if depth is None:
+            return matmul(x, q, activations)
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        return lax.psum(matmul(wide, q, activations), depth).astype(x.dtype)
+
+    specs = PartitionSpec(*rows, depth), jax.tree.map(own_spec, q)
+    with jax.sharding.use_abstract_mesh(mesh):
+        by_shards = jax.shard_map(product, in_specs=specs, out_specs=PartitionSpec(*rows, columns))
+        return by_shards(*jax.reshard((x, q), specs))
 
 
 def turned(product: Any, a: Any, b: Any) -> jax.Array:

@@ -102,6 +102,10 @@ class Layout:
         return self.padded_group_size // self.block_size
 
     @property
+    def blocks(self) -> int:
+        return self.groups * self.group_blocks
+
+    @property
     def streams(self) -> int:
         """How many bit streams a block's codes are dealt out to."""
         bits = self.format.bits

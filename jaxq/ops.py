@@ -11,11 +11,18 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import checks, gemm
-from jaxq.contraction import matmul, result_shape, result_spec, turned
+from jaxq.contraction import (
+    is_explicit_matrix,
+    matmul,
+    matmul_by_shards,
+    result_shape,
+    result_spec,
+    turned,
+)
 from jaxq.formats import FormatLike
 from jaxq.kernels.strategy import Activations
 from jaxq.quantization.from_floats import quantize
-from jaxq.sharding import compiler_sharded
+from jaxq.sharding import compiler_sharded, resharded
 from jaxq.tensor import QuantizedTensor
 
 Operand = ArrayLike | QuantizedTensor
@@ -144,11 +151,19 @@ def _float_dtype(operands: list[Any]) -> np.dtype[Any]:
 def _dot(a: Any, b: Any, bias: jax.Array | None, activations: Activations, dtype: Any) -> jax.Array:
     result_shape(a.shape, b.shape)
     product = functools.partial(_product, activations=activations, dtype=dtype)
+    tensors = [operand for operand in (a, b) if isinstance(operand, QuantizedTensor)]
+    if len(tensors) == 1 and bias is None and is_explicit_matrix(tensors[0]):
+        return resharded(product(a, b, None, multiply=matmul_by_shards), result_spec(a, b))
     return compiler_sharded(product, result_spec(a, b), a, b, bias)
 
 
 def _product(
-    a: Any, b: Any, bias: jax.Array | None, activations: Activations, dtype: Any
+    a: Any,
+    b: Any,
+    bias: jax.Array | None,
+    activations: Activations,
+    dtype: Any,
+    multiply: Any = matmul,
 ) -> jax.Array:
     floats = [operand for operand in (a, b) if not isinstance(operand, QuantizedTensor)]
     if dtype == np.int32:
@@ -165,7 +180,7 @@ def _product(
         wide = own if bias is None and dtype == own else jnp.promote_types(own, jnp.float32)
 
         def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
-            return matmul(x.astype(wide), q, activations)
+            return multiply(x.astype(wide), q, activations)
 
         result = product(a, b) if isinstance(b, QuantizedTensor) else turned(product, a, b)
     if bias is not None:

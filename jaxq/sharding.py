@@ -1,5 +1,6 @@
 """Running on arrays whose sharding is part of their type."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,22 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
 def spec_of(x: jax.Array) -> list[Any]:
     """The explicit mesh axes that each axis of `x` is split over."""
     return list(jax.typeof(x).sharding.spec)
+
+
+def axis_names(axes: Any) -> tuple[Any, ...]:
+    """The mesh axes in an entry of a `PartitionSpec`."""
+    return (axes,) if isinstance(axes, str) else tuple(axes or ())
+
+
+def shard_count(mesh: Any, axes: Any) -> int:
+    """How many shards an entry of a `PartitionSpec` makes."""
+    return math.prod(mesh.shape[name] for name in axis_names(axes))
+
+
+def resharded(x: jax.Array, spec: list[Any]) -> jax.Array:
+    """`x` with `spec`, on its own explicit mesh."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
 
 
 def compiler_sharded(function: Callable[..., Any], spec: list[Any], *args: Any) -> Any:

@@ -51,6 +51,19 @@ class QuantizedTensor:
     # Makes `numpy_array @ q` defer to `__rmatmul__`.
     __array_ufunc__: ClassVar[None] = None
 
+    def __post_init__(self) -> None:
+        """Take on the length of a shard, if `shard_map` has cut the packed axis between groups."""
+        layout, shape = self.layout, getattr(self.words, "shape", ())
+        if len(shape) < -layout.axis or not isinstance(self.words, jax.Array):
+            return
+        groups, spare = divmod(shape[layout.axis], layout.group_words)
+        if spare or not 0 < groups < layout.groups or layout.length % layout.group_size:
+            return
+        last = self.super_grid or self.grid
+        if last.scale.shape[layout.axis :][:1] == (groups / self.scaling.run,):
+            shorter = dataclasses.replace(layout, length=groups * layout.group_size)
+            object.__setattr__(self, "layout", shorter)
+
     @property
     def format(self) -> Format | BlockFormat:
         return self.scaling.block or self.layout.format
@@ -163,12 +176,9 @@ class QuantizedTensor:
         order = [axis + rank if axis < 0 else axis for axis in axes]
         if sorted(order) != list(range(rank)):
             raise ValueError(f"axes={tuple(axes)} must name each axis of shape {shape} once")
-        layout = Layout.for_shape(
-            tuple(shape[axis] for axis in order),
-            self.layout.format,
-            order.index(self.axis + rank) - rank,
-            self.layout.group_size,
-        )
+        axis = order.index(self.axis + rank) - rank
+        swapped = axis == -1 and rank > 1
+        layout = dataclasses.replace(self.layout, axis=axis - swapped, swapped=swapped)
         stored = _stored_order(rank, self.layout)
         moves = [stored[order[axis]] for axis in _stored_order(rank, layout)]
         # A 2-D block can only lie across the last two axes.
@@ -219,7 +229,7 @@ class QuantizedTensor:
             raise ValueError(
                 f"a QuantizedTensor's words {words.shape} and scales {scales.shape} no longer fit "
                 f"its packed axis {layout.axis} of length {layout.length}; map, scan or stack only "
-                "over axes before that one, and do not split it in shard_map"
+                "over axes before that one, and split it only between groups"
             )
 
     def _unsupported(self, *args: object, **kwargs: object) -> NoReturn:

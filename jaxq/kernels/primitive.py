@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxq.kernels.strategy import Activations, matmul
 from jaxq.kernels.tiles.plain import result_dtype
-from jaxq.sharding import vary_alike
+from jaxq.sharding import shard_count, vary_alike
 from jaxq.tensor import QuantizedTensor
 
 dequant_dot_p = Primitive("dequant_dot")
@@ -33,12 +33,10 @@ def dequant_dot(x: jax.Array, q: QuantizedTensor, activations: Activations = Non
     return dequant_dot_p.bind(*vary_alike(x, *leaves), structure=structure, activations=activations)
 
 
-def _compute(
-    x: jax.Array, *leaves: jax.Array, structure: Any, activations: Activations, platform: str
-) -> jax.Array:
+def _compute(x: jax.Array, *leaves: jax.Array, structure: Any, **options: Any) -> jax.Array:
     q = structure.unflatten(leaves)
     stack, (depth, columns) = q.shape[:-2], q.shape[-2:]
-    kernel = functools.partial(matmul, activations=activations, platform=platform)
+    kernel = functools.partial(matmul, **options)
     rows = x.reshape(*stack, math.prod(x.shape[len(stack) : -1]), depth)
     if stack:
         flat = jax.tree.map(lambda a: lax.collapse(a, 0, len(stack)), (rows, q))
@@ -46,6 +44,16 @@ def _compute(
     else:
         product = kernel(rows, q)
     return product.reshape(*x.shape[:-1], columns)
+
+
+def _lower(context: Any, *args: Any, platform: str, **params: Any) -> Any:
+    # With `in_shardings` alone, the operands' types do not show the mesh.
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)
+    for mesh in (aval.sharding.mesh for aval in context.avals_in):
+        if not mesh.empty:
+            devices = mesh.size // shard_count(mesh, mesh.manual_axes)
+    kernel = functools.partial(_compute, platform=platform, devices=devices)
+    return mlir.lower_fun(kernel, multiple_results=False)(context, *args, **params)
 
 
 def _result_type(x: Any, *leaves: Any, structure: Any, activations: Activations) -> Any:
@@ -110,5 +118,5 @@ batching.primitive_batchers[dequant_dot_p] = _batch
 ad.primitive_jvps[dequant_dot_p] = _jvp
 ad.primitive_transposes[dequant_dot_p] = _transpose
 for _platform in ("cpu", "cuda", None):
-    _kernel = functools.partial(_compute, platform=_platform or "any")
-    mlir.register_lowering(dequant_dot_p, mlir.lower_fun(_kernel, False), platform=_platform)
+    _rule = functools.partial(_lower, platform=_platform or "any")
+    mlir.register_lowering(dequant_dot_p, _rule, platform=_platform)

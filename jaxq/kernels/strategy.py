@@ -19,6 +19,7 @@ from jaxq.kernels.rows.integers import int32_row_bytes, int32_rows, rounded_row_
 from jaxq.kernels.rows.lookup import fits_lookup, lookup_bytes, lookup_row
 from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.int8 import LONGEST_DEPTH, int8_tiles
+from jaxq.kernels.tiles.sharded import by_slabs
 from jaxq.tables import polynomial
 from jaxq.tensor import QuantizedTensor, per_column
 
@@ -62,20 +63,28 @@ class _Crossovers(NamedTuple):
     int8_tiles: int
 
 
-def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations, platform: str) -> jax.Array:
-    """`[M, K] @ [K, N]` in x's dtype. For int8 x it is `x @ (fields - middle)`, in int32."""
+def matmul(
+    x: jax.Array, q: QuantizedTensor, activations: Activations, platform: str, devices: int = 1
+) -> jax.Array:
+    """`[M, K] @ [K, N]` in x's dtype. For int8 x it is `x @ (fields - middle)`, in int32.
+
+    `devices` is how many of them the compiler may split the operands over.
+    """
     q = per_column(q)
     if 0 in (len(x), *q.shape):
         return plain.empty_result(x, q.shape[1])
-    return choose_kernel(x, q, activations, platform)(x, q)
+    return choose_kernel(x, q, activations, platform, devices)(x, q)
 
 
 def choose_kernel(
-    x: jax.Array, q: QuantizedTensor, activations: Activations, platform: str
+    x: jax.Array, q: QuantizedTensor, activations: Activations, platform: str, devices: int
 ) -> Kernel:
     """The fastest kernel whose temporary memory is within the budget."""
     layout, rows, (depth, columns) = q.layout, len(x), q.shape
     codes = x.dtype == jnp.int8
+    if devices > 1:
+        tiling = budget.tiling(1, q.layout.length, q, platform, itemsize=4)
+        return _tied(functools.partial(by_slabs, devices=devices), tiling=tiling)
     if platform == "cuda" and not codes and has_hopper() and fits_hopper(q):
         return hopper_dot
 
@@ -112,7 +121,7 @@ def _crossovers(format: Format) -> _Crossovers:
     if format.ladder is not None:
         crossovers = _Crossovers(0, 16, 192) if format.bits <= 4 else _Crossovers(0, 8, 64)
     elif isinstance(format, TableFormat):
-        crossovers = _Crossovers(1, 4, 32) if polynomial(format.values) else _Crossovers(5, 2, 32)
+        crossovers = _Crossovers(1, 6, 32) if polynomial(format.values) else _Crossovers(5, 2, 32)
     else:
         crossovers = _Crossovers(0, 8, 32)
     if not has_fast_dots():

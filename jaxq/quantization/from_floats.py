@@ -80,8 +80,7 @@ def quantize(
     if (rounding == "stochastic") != (key is not None):
         raise ValueError("rounding='stochastic' and key=jax.random.key(...) go together; pass both")
     checks.choice(fit, "fit", get_args(Method))
-    if not 50 < percentile <= 100:
-        raise ValueError(f"percentile={percentile} is out of range; use above 50 and up to 100")
+    checks.percentile(percentile)
     if scale is not None and fit != "minmax":
         raise ValueError(f"fit={fit!r} has nothing to fit, as scale is given; pass only one")
     how = Fit(fit, float(percentile), checks.scale_dtype(scale_dtype))

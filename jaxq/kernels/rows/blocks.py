@@ -1,7 +1,7 @@
 """What the row kernels share: a block of codes, unrolled into one loop along N.
 
-Inside a loop, arrays have the axes `[group, block, member, row, column]`, with size 1 where they
-broadcast. Activations are prepared as `[member, row * group * block]`, which makes long loops too.
+Inside a loop, arrays have the axes `[block, member, row, column]`, with size 1 where they
+broadcast. Activations are prepared as `[member, row * block]`, which makes long loops too.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ def in_half_blocks(x: jax.Array, q: QuantizedTensor) -> tuple[jax.Array, Quantiz
 
 
 def by_member(x: jax.Array, layout: Layout) -> jax.Array:
-    """`[M, K]` as `[member, M * group * block]`."""
+    """`[M, K]` as `[member, M * block]`."""
     blocks = split_blocks(x, layout).reshape(-1, layout.block_size)
     # While the array is flat, XLA cannot undo the transpose by its choice of layout.
     return lax.optimization_barrier(blocks.T.ravel()).reshape(layout.block_size, -1)
@@ -54,14 +54,12 @@ def mix(members: jax.Array, indices: Sequence[int], factors: Any) -> jax.Array:
 
 
 def for_loop(members: jax.Array, layout: Layout) -> jax.Array:
-    """`[member, M * group * block]` as `[group, block, member, row, 1]`."""
-    split = members.reshape(len(members), -1, layout.groups, layout.group_blocks, 1)
-    return split.transpose(2, 3, 0, 1, 4)
+    """`[member, M * block]` as `[block, member, row, 1]`."""
+    return jnp.moveaxis(members.reshape(len(members), -1, layout.blocks, 1), 2, 0)
 
 
 def block_words(q: QuantizedTensor) -> jax.Array:
-    layout = q.layout
-    return q.words.reshape(layout.groups, layout.group_blocks, -1, 1, q.words.shape[-1])
+    return q.words.reshape(q.layout.blocks, -1, 1, q.words.shape[-1])
 
 
 def unstack(x: jax.Array) -> list[jax.Array]:
@@ -98,16 +96,15 @@ def scale_sums(totals: jax.Array, sums: jax.Array, base: Any, grid: Grid) -> jax
     return totals if grid.offset is None else totals + grid.offset * sums
 
 
-def _spans(shape: Sequence[int], most: int) -> tuple[int, int]:
-    """How many groups, and blocks of each, one partial sum covers: `most` blocks at most."""
-    inner = largest_divisor(shape[1], most)
-    return largest_divisor(shape[0], most // inner), inner
+def _spans(layout: Layout, most: int) -> tuple[int, int]:
+    """How many runs one partial sum covers, and how many blocks of one group make a run."""
+    inner = largest_divisor(layout.group_blocks, most)
+    return largest_divisor(layout.blocks // inner, most // inner), inner
 
 
 def row_bytes(q: QuantizedTensor, span: int) -> int:
     """The temporary memory of `sum_groups` for each row of x, and of preparing that row."""
-    shape = q.layout.groups, q.layout.group_blocks
-    return 5 * q.shape[-1] * math.prod(shape) // math.prod(_spans(shape, span)) + 16 * q.shape[0]
+    return 5 * q.shape[-1] * q.layout.blocks // math.prod(_spans(q.layout, span)) + 16 * q.shape[0]
 
 
 def sum_groups(
@@ -123,27 +120,22 @@ def sum_groups(
     the loop, as does the decoding of the scales.
     """
     layout = q.layout
-    outer, inner = _spans((layout.groups, layout.group_blocks), span)
+    outer, inner = _spans(layout, span)
 
-    def pick(x: jax.Array, group: int, block: int) -> jax.Array:
-        blocks = min(inner, x.shape[1])
-        split = x.reshape(-1, outer, x.shape[1] // blocks, blocks, *x.shape[2:])
+    def pick(tree: Any, index: int, count: int) -> Any:
         # Without a reshape in between, XLA merges these slices with those of the members.
-        return lax.index_in_dim(lax.index_in_dim(split, group, 1), block, 3)
+        return jax.tree.map(
+            lambda x: lax.index_in_dim(x.reshape(-1, count, *x.shape[1:]), index, 1), tree
+        )
+
+    def for_each_run(part: jax.Array) -> jax.Array:
+        return jnp.repeat(part, layout.group_blocks // inner, 0)[:, None, None]
 
     def partial_sums(q: QuantizedTensor, *inputs: Any) -> jax.Array:
-        arrays = arrange(q, *inputs)
-        grid = jax.tree.map(lambda part: part[:, None, None, None], plain_grid(q))
-
-        def picked(tree: Any, group: int, block: int) -> Any:
-            return jax.tree.map(lambda x: pick(x, group, block), tree)
-
-        return add(
-            [
-                term([picked(arrays, group, i) for i in range(inner)], picked(grid, group, 0))
-                for group in range(outer)
-            ]
-        )
+        arrays, grid = arrange(q, *inputs), jax.tree.map(for_each_run, plain_grid(q))
+        each = [pick(arrays, index, outer * inner) for index in range(outer * inner)]
+        runs = (each[start : start + inner] for start in range(0, len(each), inner))
+        return add([term(run, pick(grid, index, outer)) for index, run in enumerate(runs)])
 
     partial = own_loop(partial_sums, q, *inputs)
     return sum_leading(partial.reshape(-1, *partial.shape[-2:]))

@@ -94,7 +94,7 @@ def int32_rows(codes: jax.Array, q: QuantizedTensor) -> jax.Array:
 
 def rounded_row_bytes(q: QuantizedTensor) -> int:
     """The temporary memory that each row of x costs: 16-bit totals, and their partial sums."""
-    totals = q.layout.groups * q.layout.group_blocks * q.shape[-1]
+    totals = q.layout.blocks * q.shape[-1]
     return 2 * totals + blocks.row_bytes(q, STREAMS)
 
 

@@ -18,7 +18,7 @@ from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.kernels.fields import middle_field, split_blocks
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.layout import Layout
-from jaxq.packing import merge_axes, resize, split_axis
+from jaxq.packing import split_axis
 from jaxq.tensor import QuantizedTensor, plain_grid
 
 # From int32 fields and their grid to the entries of a tile.
@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
 def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     """`x @ q` where groups run along the contracted axis."""
     layout, width = q.layout, q.shape[-1]
-    parts = math.gcd(layout.groups * layout.group_blocks, tiling.parts)
+    parts = math.gcd(layout.blocks, tiling.parts)
 
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
         x_parts = jnp.stack(jnp.split(padded(cut(x, row, rows, 0), layout), parts, axis=1))
@@ -55,7 +55,7 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
             tile = column_tile(
                 q, column_grid(q, start, size), start, size, decoder(x.dtype, layout.format)
             )
-            products = _multiply(jnp.matmul, x_parts, tile.reshape(parts, -1, size), tiling)
+            products = multiply(jnp.matmul, x_parts, tile.reshape(parts, -1, size), tiling)
             return paste(out, functools.reduce(jnp.add, products), row, start)
 
         return in_pieces(fill_tile, out, width, tiling.size, VECTOR)
@@ -66,14 +66,14 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
 def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     """Like `by_columns`, for a matrix too narrow to cut that way: tiles' products are added up."""
     layout = q.layout
-    block, blocks = layout.block_size, layout.groups * layout.group_blocks
+    block, blocks = layout.block_size, layout.blocks
     count = min(max(tiling.size // block, 1), blocks)
     # Taken from x a tile at a time, unless padding calls for a copy.
     as_stored = x if blocks * block == layout.length else padded(x, layout)
 
     def product(start: Index, count: int) -> jax.Array:
         piece = cut(as_stored, start * block, count * block, 1)
-        return _multiply(
+        return multiply(
             jnp.matmul, piece, _blocks(q, start, count, decoder(x.dtype, layout.format)), tiling
         )
 
@@ -86,20 +86,22 @@ def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
 def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     """`x @ q` where groups run along the result, as they do for a gradient."""
     layout = q.layout
-    block, blocks = layout.block_size, layout.groups * layout.group_blocks
+    block, blocks = layout.block_size, layout.blocks
 
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
-        piece = _widened(cut(x, row, rows, 0))
+        piece = widened(cut(x, row, rows, 0))
 
         def fill_tile(out: jax.Array, start: Index, count: int) -> jax.Array:
             tile = _blocks(q, start, count, decoder(x.dtype, layout.format))
-            return paste(out, _multiply(jnp.inner, tile, piece, tiling).T, row, start * block)
+            # The library's dot is slow on two or three rows, and quick on one.
+            runs = list(piece[:, None]) if rows < 4 else [piece]
+            product = jnp.concatenate([multiply(jnp.inner, tile, run, tiling).T for run in runs])
+            return paste(out, product, row, start * block)
 
         return in_pieces(fill_tile, out, blocks, max(tiling.size // block, 1))
 
     out = in_pieces(fill_rows, empty_result(x, blocks * block), len(x), tiling.rows)
-    grouped = split_axis(out, layout.groups, layout.padded_group_size, -1)
-    return resize(merge_axes(grouped[..., : layout.group_size], -1), layout.length, -1)
+    return unpadded(out, layout)
 
 
 def across_stack(x: jax.Array, q: QuantizedTensor) -> jax.Array:
@@ -109,7 +111,7 @@ def across_stack(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         grid = jax.tree.map(lambda part: jnp.expand_dims(part, layout.axis), plain_grid(q))
         tile = layout.merge(own_loop(decoder(x.dtype, layout.format), layout.unpack(q.words), grid))
-        return _multiply(jnp.matmul, x, tile, Tiling(0, 0, 1, lax.Precision.HIGHEST))
+        return multiply(jnp.matmul, x, tile, Tiling(0, 0, 1, lax.Precision.HIGHEST))
 
     def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
         return paste(out, product(x, cut_columns(q, start, size)), start)
@@ -136,7 +138,13 @@ def decoder(dtype: Any, format: Format) -> Decode:
 
 def padded(x: jax.Array, layout: Layout) -> jax.Array:
     """`x` with zeros where the weights are padded."""
-    return split_blocks(_widened(x), layout).reshape(len(x), -1)
+    return split_blocks(widened(x), layout).reshape(len(x), -1)
+
+
+def unpadded(x: jax.Array, layout: Layout) -> jax.Array:
+    """Undo `padded`."""
+    grouped = split_axis(x, layout.groups, layout.padded_group_size, -1)
+    return layout.merge(grouped[..., : layout.group_size], -1)
 
 
 def cut_columns(q: QuantizedTensor, start: Index, size: int) -> QuantizedTensor:
@@ -165,7 +173,7 @@ def column_tile(
 def _blocks(q: QuantizedTensor, start: Index, count: int, decode: Decode) -> jax.Array:
     """A tile of `count` blocks, in the stored orientation."""
     layout, width = q.layout, q.words.shape[-1]
-    words = cut(q.words.reshape(layout.groups * layout.group_blocks, -1, width), start, count, 0)
+    words = cut(q.words.reshape(layout.blocks, -1, width), start, count, 0)
     groups = (start + jnp.arange(count)) // layout.group_blocks
     # Tied to the loop's index, or XLA would decode all the scales ahead of the loop.
     q, groups = lax.optimization_barrier((q, groups))
@@ -181,12 +189,12 @@ def _unpack(words: jax.Array, layout: Layout) -> jax.Array:
     return layout.take(words.reshape(-1, width), 0, members).reshape(runs, -1, width)
 
 
-def _widened(x: jax.Array) -> jax.Array:
+def widened(x: jax.Array) -> jax.Array:
     return x if x.dtype == jnp.int8 else x.astype(jnp.float32)
 
 
-def _multiply(
+def multiply(
     product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, tiling: Tiling
 ) -> jax.Array:
-    a, b = _widened(a), _widened(b)
+    a, b = widened(a), widened(b)
     return product(a, b, precision=tiling.precision, preferred_element_type=result_dtype(a.dtype))

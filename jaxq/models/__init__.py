@@ -1,0 +1,1 @@
+"""Whole models: choosing what to quantize, reporting on it, calibrating and sharding."""

@@ -1,0 +1,70 @@
+"""Placing a quantized tree on a mesh, by the shardings of its float weights."""
+
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxq.paths import flatten_with_paths
+from jaxq.regrouping import SplitGroupError, with_border
+from jaxq.sharding import shard_count
+from jaxq.tensor import QuantizedTensor, per_column
+
+
+def shard(tree: Any, shardings: Any) -> Any:
+    """`jax.device_put`, where a quantized tensor takes the sharding of the weight it stands for.
+
+    Codes and scales are split alike, along any axes. `shardings` is one sharding, or a tree of them
+    that is a prefix of the float tree. It raises if a shard would split a group.
+    """
+
+    def is_tensor(x: object) -> bool:
+        return isinstance(x, QuantizedTensor)
+
+    paths, leaves, structure = flatten_with_paths(tree, is_tensor)
+    outline = structure.unflatten(range(len(leaves)))
+    each = jax.tree.broadcast(shardings, outline, is_leaf=lambda x: x is None)
+    placed: dict[tuple[int, Any], Any] = {}
+    results = []
+    for path, leaf, sharding in zip(paths, leaves, structure.flatten_up_to(each), strict=True):
+        if (id(leaf), sharding) not in placed:  # A shared array stays shared.
+            pair = (
+                _split(leaf, sharding, path or "the tensor")
+                if is_tensor(leaf)
+                else (leaf, sharding)
+            )
+            placed[id(leaf), sharding] = jax.device_put(*pair)
+        results.append(placed[id(leaf), sharding])
+    return structure.unflatten(results)
+
+
+def _split(q: QuantizedTensor, sharding: Sharding | None, path: str) -> tuple[Any, Any]:
+    """A tensor that can be cut as `sharding` asks, and the shardings of its leaves."""
+    if not isinstance(sharding, NamedSharding):
+        return q, sharding
+    shape, mesh = q.shape, sharding.mesh
+    if len(sharding.spec) > len(shape):
+        raise ValueError(
+            f"{path}: {sharding.spec} has too many entries for shape {shape}; shorten it"
+        )
+    spec = [*sharding.spec, *[None] * (len(shape) - len(sharding.spec))]
+    counts = [shard_count(mesh, axes) for axes in spec]
+    if any(size % count for size, count in zip(shape, counts, strict=True)):
+        raise ValueError(
+            f"{path}: shape {shape} cannot be cut into {tuple(counts)}; shard another axis"
+        )
+    if q.layout.swapped:
+        spec[-2:], counts[-2:] = spec[:-3:-1], counts[:-3:-1]
+    if q.scaling.columns and q.words.shape[-1] // counts[-1] % q.scaling.columns and counts[-1] > 1:
+        q = per_column(q)
+    if (count := counts[q.layout.axis]) > 1:
+        try:
+            q = with_border(q, q.layout.length // count)
+        except SplitGroupError as error:
+            raise ValueError(f"{path} cannot be split over {count} devices: {error}") from None
+
+    def leaf_sharding(leaf: jax.Array) -> NamedSharding:
+        own = (axes if size > 1 else None for axes, size in zip(spec, leaf.shape, strict=True))
+        return sharding.update(spec=PartitionSpec(*own))
+
+    return q, jax.tree.map(leaf_sharding, q)

@@ -1,0 +1,128 @@
+"""What quantizing did to each tensor of a model."""
+
+import dataclasses
+import html
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq.models import reasons
+from jaxq.paths import flatten_with_paths
+from jaxq.rounding import divide
+from jaxq.tensor import QuantizedTensor, dequantize
+
+_HEADINGS = ("tensor", "shape", "format", "bits", "error", "bytes", "note")
+_NUMBERS = range(3, 6)
+
+
+class Row(NamedTuple):
+    """One tensor. `error` is the RMS difference from the original, relative to its RMS."""
+
+    path: str
+    shape: tuple[int, ...]
+    format: str
+    bits: float
+    error: float
+    nbytes: int
+    note: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """A table, as text when printed and as HTML in a notebook. Totals count a shared array once."""
+
+    rows: tuple[Row, ...]
+    original_nbytes: int
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(row.nbytes for row in self.rows)
+
+    @property
+    def bits(self) -> float:
+        """Bits per parameter, over all tensors."""
+        return 8 * self.nbytes / max(self.size, 1)
+
+    def __repr__(self) -> str:
+        table = self._cells()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+
+        def pad(index: int, cell: str) -> str:
+            return (cell.rjust if index in _NUMBERS else cell.ljust)(widths[index])
+
+        return "\n".join("  ".join(map(pad, range(len(row)), row)).rstrip() for row in table)
+
+    def _repr_html_(self) -> str:
+        def line(cells: tuple[str, ...], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+        headings, *rows, total = self._cells()
+        body = "".join(line(row, "td") for row in rows)
+        return f"<table>{line(headings, 'th')}{body}{line(total, 'th')}</table>"
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        rows = [
+            (
+                row.path if row.path.isprintable() else repr(row.path),
+                " x ".join(map(str, row.shape)),
+                row.format,
+                f"{row.bits:.2f}",
+                f"{row.error:.2%}",
+                f"{row.nbytes:,}",
+                row.note,
+            )
+            for row in self.rows
+        ]
+        shrink = f"{self.original_nbytes / max(self.nbytes, 1):.2f}x smaller"
+        note = f"{shrink} than {self.original_nbytes:,} bytes"
+        total = "total", f"{self.size:,}", "", f"{self.bits:.2f}", "", f"{self.nbytes:,}", note
+        return [_HEADINGS, *rows, total]
+
+
+def report(params: Any, qparams: Any) -> Report:
+    """Compare a tree with its quantized form: each tensor's format, bits, error and bytes."""
+    originals, tensors = _arrays(params), _arrays(qparams)
+    for path in originals.keys() | tensors.keys():
+        if (
+            np.shape(originals.get(path)) != getattr(tensors.get(path), "shape", None)
+            or path not in originals
+        ):
+            raise ValueError(
+                f"params and qparams differ at {path}; pass a tree and its quantized form"
+            )
+    why, rows = reasons.recall(qparams), []
+    first_paths: dict[int, str] = {}
+    for path, tensor in tensors.items():
+        first = first_paths.setdefault(id(tensor), path)
+        if isinstance(tensor, QuantizedTensor):
+            format, note = tensor.format.name, f"axis {tensor.axis}, groups of {tensor.group_size}"
+            error = float(_error(originals[path], tensor))
+        else:
+            format, note, error = str(tensor.dtype), why.get(first, "not quantized"), 0.0
+        bits, nbytes = 8 * tensor.nbytes / max(tensor.size, 1), tensor.nbytes
+        if first != path:
+            nbytes, note = 0, f"shared with {first}"
+        rows.append(Row(path, tensor.shape, format, bits, error, nbytes, note))
+    unique = {id(array): array for array in originals.values()}.values()
+    return Report(tuple(rows), sum(a.nbytes for a in unique), sum(a.size for a in unique))
+
+
+def _arrays(tree: Any) -> dict[str, Any]:
+    paths, leaves, _ = flatten_with_paths(tree, lambda x: isinstance(x, QuantizedTensor))
+    kinds = jax.Array | np.ndarray | QuantizedTensor
+    return {path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, kinds)}
+
+
+@jax.jit
+def _error(original: Any, q: QuantizedTensor) -> jax.Array:
+    if isinstance(original, QuantizedTensor):
+        original = dequantize(original, jnp.float32)
+    original = original.astype(jnp.float32)
+    largest = jnp.abs(original).max(
+        initial=0
+    )  # Relative to it, squares neither overflow nor vanish.
+    parts = (dequantize(q, jnp.float32) - original, original)
+    return divide(*(jnp.sqrt(jnp.square(divide(part, largest)).sum()) for part in parts))

@@ -1,0 +1,60 @@
+"""Rounding that can be trained through."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxq import checks
+from jaxq.formats import FormatLike
+from jaxq.packing import repeat
+from jaxq.quantization.from_floats import quantize
+from jaxq.rounding import divide
+from jaxq.tensor import QuantizedTensor, dequantize, per_column, plain_grid
+
+
+def fake_quantize(x: ArrayLike, format: FormatLike, **options: Any) -> jax.Array:
+    """`dequantize(quantize(x, format, **options))`, with gradients that pass through the rounding.
+
+    With fitted scales, the gradient reaches `x` unchanged. With a given `scale` it stops at values
+    that were clipped, and `scale` and a float `zero_point` get gradients of their own, as in
+    learned step size quantization (Esser et al., 2020).
+
+    >>> gradient = jax.grad(lambda x: fake_quantize(x, "int4", scale=1.0).sum())
+    >>> gradient(jnp.array([0.3, 9.0])).tolist()
+    [1.0, 0.0]
+    """
+    x = checks.as_array(x)
+    if options.get("scale") is None:
+        q = quantize(lax.stop_gradient(x), format, **options)
+        return _with_gradient_of(lax.stop_gradient(dequantize(q)), x)
+
+    q = quantize(lax.stop_gradient(x), format, **options)
+    value, element = dequantize(q), q.layout.format
+    grid = plain_grid(per_column(q))
+    scale, zero_point = (0.0 if part is None else _for_each_value(part, q) for part in grid[:2])
+    steps = lax.stop_gradient(divide(jnp.asarray(x, jnp.float32), scale))
+    slack = element.ladder[1] / 2 if element.ladder else 2.0**-10 * (element.max - element.min)
+    code = steps + zero_point
+    inside = (element.min - slack <= code) & (code <= element.max + slack)
+    # `value` already has the gradient of `scale * (code - zero_point)`, for a fixed code.
+    through = x - scale * steps + lax.stop_gradient(scale) * zero_point
+    return _with_gradient_of(lax.stop_gradient(value), value + jnp.where(inside, through, 0))
+
+
+def _for_each_value(part: jax.Array, q: QuantizedTensor) -> jax.Array:
+    layout = q.layout
+    return layout.swap(repeat(part, layout.group_size, layout.length, layout.axis))
+
+
+@jax.custom_jvp
+def _with_gradient_of(value: jax.Array, surrogate: ArrayLike) -> jax.Array:
+    """`value`, bit for bit. Adding and subtracting `surrogate` would round it."""
+    return value
+
+
+@_with_gradient_of.defjvp
+def _take_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _with_gradient_of(*primals), tangents[1].astype(primals[0].dtype)

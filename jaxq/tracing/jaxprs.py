@@ -1,0 +1,47 @@
+"""Reading a jaxpr. What differs between JAX versions is kept here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr, closed or not, and the values of its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def live_equations(jaxpr: Any) -> list[JaxprEqn]:
+    """The equations that the results or an effect depend on."""
+    needed = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
+    live = []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(eqn.outvars):
+            live.append(eqn)
+            needed.update(var for var in eqn.invars if not isinstance(var, Literal))
+    return live[::-1]
+
+
+def bind(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
+    """The results of an equation on arrays."""
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def in_place_of(eqn: JaxprEqn) -> Any:
+    """A context in which new equations get the line and the name of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+
+
+def line_of(eqn: JaxprEqn) -> str:
+    return source_info_util.summarize(eqn.source_info)
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    if "num_consts" in eqn.params:  # Before JAX 0.11.
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carried, _ = eqn.params["ft_in"].unpack()
+    return len(constants), len(carried)

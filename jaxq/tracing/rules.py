@@ -1,0 +1,245 @@
+"""Rules for the primitives that rearrange a weight, look rows up in it, or multiply by it.
+
+A rule gets the policy, the equation and its operands, of which one or more is a `View`.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxq.contraction import is_explicit_matrix
+from jaxq.ops import dot
+from jaxq.sharding import compiler_sharded, resharded
+from jaxq.tracing.convolution import convolve
+from jaxq.tracing.policy import Policy
+from jaxq.tracing.products import Matmul, dot_general
+from jaxq.tracing.ragged import ragged_dot
+from jaxq.tracing.view import NoRuleError, View
+
+Rule = Callable[..., Any]
+
+
+def _unchanged(policy: Policy, eqn: JaxprEqn, *operands: Any) -> Any:
+    return list(operands) if eqn.primitive.multiple_results else operands[0]
+
+
+def _stop_gradient(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    return lax.stop_gradient(view)
+
+
+def _cast(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    dtype = eqn.params["new_dtype"]
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise NoRuleError
+    return dataclasses.replace(view, dtype=dtype)
+
+
+def _transpose(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    return view.transpose(eqn.params["permutation"])
+
+
+def _reshape(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
+        view = view.transpose(eqn.params["dimensions"])
+    return view.reshape(_shape(eqn))
+
+
+def _broadcast(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    order = list(eqn.params["broadcast_dimensions"])
+    if order != sorted(order) or _aval(eqn).size != eqn.invars[0].aval.size:  # type: ignore[attr-defined]
+        raise NoRuleError
+    return view.reshape(_shape(eqn))
+
+
+def _slice(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    strides = eqn.params["strides"] or [1] * len(view.axes)
+    for axis, start in enumerate(eqn.params["start_indices"]):
+        view = view.slice(axis, int(start), _shape(eqn)[axis], int(strides[axis]))
+    return view
+
+
+def _dynamic_slice(policy: Policy, eqn: JaxprEqn, view: View, *starts: Any) -> Any:
+    shape, sizes = view.shape, _shape(eqn)
+    cut = [axis for axis in range(len(shape)) if sizes[axis] < shape[axis]]
+    if len(shape) == 2 and len(cut) == 1 and sizes[cut[0]] == 1:
+        (axis,) = cut
+        index = jnp.clip(starts[axis], 0, shape[axis] - 1)
+        return jnp.moveaxis(_look_up(policy, view, axis, index[None]), 0, axis)
+    for axis in cut:
+        view = view.slice(axis, jnp.asarray(starts[axis]), sizes[axis])
+    return view
+
+
+def _split(policy: Policy, eqn: JaxprEqn, view: View) -> list[View]:
+    axis, sizes = eqn.params["axis"], [int(size) for size in eqn.params["sizes"]]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [view.slice(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def _unstack(policy: Policy, eqn: JaxprEqn, view: View) -> list[View]:
+    axis = eqn.params["axis"]
+    return [view.slice(axis, i, 1).reshape(_shape(eqn)) for i in range(view.shape[axis])]
+
+
+def _gather(policy: Policy, eqn: JaxprEqn, view: View, indices: jax.Array) -> Any:
+    """Gathers that take whole entries of one axis, as `w[ids]` and `jnp.take` do."""
+    numbers, sizes, shape = eqn.params["dimension_numbers"], eqn.params["slice_sizes"], view.shape
+    cut = [axis for axis in range(len(shape)) if sizes[axis] < shape[axis]]
+    indexed = list(numbers.start_index_map)
+    if (
+        len(cut) != 1
+        or sizes[cut[0]] != 1
+        or cut[0] not in indexed
+        or numbers.operand_batching_dims
+    ):
+        raise NoRuleError
+    (axis,) = cut
+    wanted = indices[..., indexed.index(axis)].ravel()
+    ids = jnp.clip(wanted, 0, min(shape[axis] - 1, jnp.iinfo(wanted.dtype).max))
+    fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    others = [other for other in range(len(shape)) if other != axis]
+    if len(shape) == 2:
+        picked = _look_up(policy, view, axis, ids)
+        if fills:
+            picked = jnp.where((ids == wanted)[:, None], picked, eqn.params["fill_value"])
+    else:
+        ids = jnp.where(ids == wanted, ids, shape[axis]) if fills else ids
+        picked = view.take(axis, ids, "fill" if fills else "clip").transpose([axis, *others])
+    # The result has the axes of the indices, with those of an entry at `offset_dims`.
+    result = _shape(eqn)
+    order = [*(i for i in range(len(result)) if i not in numbers.offset_dims), *numbers.offset_dims]
+    picked = picked.reshape([result[i] for i in order])
+    return picked.transpose([order.index(i) for i in range(len(result))])
+
+
+def _look_up(policy: Policy, view: View, axis: int, ids: jax.Array) -> jax.Array:
+    """Rows or columns of a matrix, as floats."""
+    policy.on_look_up(view, axis)
+    view = view.transpose([axis, 1 - axis])
+    if not view.is_packed or view.is_zero or any(len(factors) != 1 for factors in view.axes):
+        return view.take(0, ids, "clip").floats()
+    rows = dataclasses.replace(view, update=None).weight()[ids]
+    if view.update is not None:
+        (factor,), _ = view.axes
+        a, b = (
+            jnp.take(part, ids, 1 + factor, mode="clip") if part.shape[1 + factor] > 1 else part
+            for part in view.update
+        )
+        rows += jnp.moveaxis(jnp.einsum("r...,r...->...", a, b), factor, 0).astype(rows.dtype)
+    return rows
+
+
+def _dot_general(policy: Policy, eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array:
+    contracted, batch = eqn.params["dimension_numbers"]
+    if isinstance(lhs, View) and isinstance(rhs, View):
+        return _two_weights(eqn, lhs, rhs)
+    if isinstance(rhs, View):
+        product = functools.partial(dot_general, dimensions=(contracted, batch))
+        return _product(policy, eqn, product, lhs, rhs, contracted[1])
+
+    def turned(x: jax.Array, view: View, matmul: Matmul) -> jax.Array:
+        result = dot_general(x, view, (contracted[::-1], batch[::-1]), matmul)
+        first, rows = len(batch[0]), x.ndim - len(batch[0]) - len(contracted[0])
+        return jnp.moveaxis(result, range(first, first + rows), range(-rows, 0))
+
+    return _product(policy, eqn, turned, rhs, lhs, contracted[0])
+
+
+def _two_weights(eqn: JaxprEqn, lhs: View, rhs: View) -> jax.Array:
+    """A product of two tensors, if each is a stack of matrices."""
+    (contracted, batch), operands = eqn.params["dimension_numbers"], []
+    for side, view in enumerate((lhs, rhs)):
+        free = [i for i in range(len(view.axes)) if i not in (*batch[side], *contracted[side])]
+        if not view.is_packed or len(contracted[side]) != 1 or (len(free) != 1 and batch[side]):
+            raise NoRuleError("both operands are weights")
+        last = (*contracted[side], *free) if side else (*free, *contracted[side])
+        operands.append(view.transpose([*batch[side], *last]).weight())
+    if operands[1].ndim > len(batch[1]) + 2:
+        raise NoRuleError("both operands are weights")
+    return dot(*operands, preferred_element_type=_aval(eqn).dtype)
+
+
+def _convolution(policy: Policy, eqn: JaxprEqn, x: Any, kernel: Any) -> jax.Array:
+    if isinstance(x, View):
+        raise NoRuleError("it is the input, not the kernel")
+    product = functools.partial(
+        convolve, options=eqn.params, must_round=policy.has_range(kernel.path)
+    )
+    return _product(policy, eqn, product, x, kernel, eqn.params["dimension_numbers"].rhs_spec[1:2])
+
+
+def _ragged_dot(policy: Policy, eqn: JaxprEqn, x: Any, view: Any, group_sizes: Any) -> jax.Array:
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (x_contracted, contracted), batch = numbers.dot_dimension_numbers
+    plain = not (isinstance(x, View) or batch[0] or eqn.params["group_offset"] is not None)
+    if not (plain and x.ndim == 2 and tuple(x_contracted) == (1,) and numbers.rhs_group_dimensions):
+        raise NoRuleError
+    order = [*numbers.rhs_group_dimensions, *contracted]
+    view = view.transpose([*order, 3 - sum(order)])
+    return _product(
+        policy, eqn, functools.partial(ragged_dot, group_sizes=group_sizes), x, view, [1]
+    )
+
+
+def _product(
+    policy: Policy, eqn: JaxprEqn, product: Rule, x: jax.Array, view: View, contracted: Any
+) -> jax.Array:
+    result = _aval(eqn)
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        raise NoRuleError
+    if view.is_zero:
+        return jnp.zeros(result.shape, result.dtype)
+    policy.on_product(view, list(contracted), x)
+    matmul = functools.partial(policy.matmul, path=view.path)
+
+    def run(x: jax.Array, view: View) -> jax.Array:
+        # Kernels round their sums to x's dtype.
+        wide = x.astype(jnp.promote_types(x.dtype, result.dtype))
+        return product(wide, view, matmul=matmul).astype(result.dtype)
+
+    is_matrix = len(view.axes) == len(view.sizes) == 2 and view.update is None
+    if (
+        is_matrix
+        and len(contracted) == 1
+        and result.ndim == x.ndim
+        and is_explicit_matrix(view.source)
+    ):
+        return resharded(run(x, view), list(result.sharding.spec))
+    return compiler_sharded(run, list(result.sharding.spec), x, view)
+
+
+def _aval(eqn: JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
+
+
+def _shape(eqn: JaxprEqn) -> tuple[int, ...]:
+    return _aval(eqn).shape
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(
+        ["copy", "device_put", "name", "optimization_barrier", "pvary", "reshard"], _unchanged
+    ),
+    "sharding_constraint": _unchanged,
+    "stop_gradient": _stop_gradient,
+    "convert_element_type": _cast,
+    "transpose": _transpose,
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "dynamic_slice": _dynamic_slice,
+    "split": _split,
+    "unstack": _unstack,
+    "gather": _gather,
+    "dot_general": _dot_general,
+    "conv_general_dilated": _convolution,
+    "ragged_dot_general": _ragged_dot,
+}

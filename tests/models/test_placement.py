@@ -1,0 +1,170 @@
+"""Sharded weights give the unsharded result, and are never gathered."""
+
+import re
+import socket
+import subprocess
+import sys
+import textwrap
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxq
+
+SPECS = {"up": P(None, "model"), "down": P("model", None)}
+
+
+def mesh_of(axis_type, shape=(2, 4)):
+    return jax.make_mesh(shape, ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32) / 16
+
+
+def model(format="int4", turned=False):
+    shapes = {"up": (256, 1024), "down": (1024, 256)}
+    with jax.default_device(jax.devices("cpu")[0]):
+        if turned:
+            return {k: jaxq.quantize(normal(*s).T, format, axis=-1) for k, s in shapes.items()}
+        return {k: jaxq.quantize(normal(*s), format) for k, s in shapes.items()}
+
+
+def expected(params, x):
+    up, down = (np.asarray(jaxq.dequantize(params[k]), np.float64) for k in ("up", "down"))
+    return np.tanh(x @ up) @ down
+
+
+def assert_nothing_is_gathered(function, *args):
+    text = jax.jit(function).lower(*args).compile().as_text()
+    assert not re.search("all-gather|all-to-all|collective-permute", text)
+    assert not re.search(r"= \(?u(8|16)\[.* all-reduce", text)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("format", "turned", "rows"),
+    [("int4", False, 2), ("int8", True, 64), ("nvfp4", False, 64), ("uint3", True, 2)],
+)
+def test_column_and_row_parallel_products(axis_type, format, turned, rows):
+    params, mesh, x = model(format, turned), mesh_of(axis_type), normal(rows, 256)
+    specs = {k: P(*spec[::-1]) if turned else spec for k, spec in SPECS.items()}
+    placed = jaxq.shard(params, {k: NamedSharding(mesh, spec) for k, spec in specs.items()})
+    assert placed["down"].words.addressable_shards[0].data.nbytes == params["down"].words.nbytes / 4
+    rows_split = jax.device_put(x, NamedSharding(mesh, P("data")))
+
+    def apply(p, x):
+        up, down = (p[k].T if turned else p[k] for k in ("up", "down"))
+        return jnp.tanh(x @ up) @ down
+
+    def loss(x, p):
+        return apply(p, x).sum()
+
+    flat = {k: q.T if turned else q for k, q in params.items()}
+    np.testing.assert_allclose(apply(placed, rows_split), expected(flat, x), atol=1e-5)
+    assert_nothing_is_gathered(apply, placed, rows_split)
+    gradient = jax.grad(loss)(x, params)
+    with jax.set_mesh(mesh):
+        assert_nothing_is_gathered(jax.grad(loss), rows_split, placed)
+        np.testing.assert_allclose(jax.jit(jax.grad(loss))(rows_split, placed), gradient, atol=1e-4)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_wrapped_model_on_a_mesh(axis_type):
+    params, mesh, x = model(), mesh_of(axis_type), normal(4, 256)
+    placed = jaxq.shard(params, {k: NamedSharding(mesh, spec) for k, spec in SPECS.items()})
+    out = {"out_sharding": P()} if axis_type == AxisType.Explicit else {}
+
+    @jaxq.wrap
+    def apply(p, x):
+        heads = jnp.tanh(jnp.einsum("bd,dhk->bhk", x, p["up"].reshape(256, 8, 128)))
+        return jnp.dot(heads.reshape(4, 1024), p["down"], **out)
+
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(apply(placed, x), expected(params, x), atol=1e-5)
+        assert_nothing_is_gathered(apply, placed, x)
+
+
+def test_in_shardings_alone_gather_nothing():
+    q, mesh = model()["up"], mesh_of(AxisType.Auto, (1, 8))
+    dot = jax.jit(
+        jaxq.dot, in_shardings=(NamedSharding(mesh, P()), NamedSharding(mesh, SPECS["up"]))
+    )
+    assert "all-gather" not in dot.lower(normal(64, 256), q).compile().as_text()
+
+
+@pytest.mark.parametrize(("format", "wraps"), [("int4", False), ("int4", True), ("int8", True)])
+def test_shard_map_splits_either_axis(format, wraps):
+    params, x = model(format), normal(4, 256)
+
+    def local(p, x):
+        return lax.psum(jnp.tanh(x @ p["up"]) @ p["down"], "model")
+
+    specs = {"in_specs": (SPECS, P("data")), "out_specs": P("data")}
+    apply = jax.shard_map(local, mesh=mesh_of(AxisType.Auto), **specs)
+    result = (jaxq.wrap if wraps else jax.jit)(apply)(params, x)
+    np.testing.assert_allclose(result, expected(params, x), atol=1e-5)
+
+
+def test_a_shard_that_would_split_a_group():
+    params = {"mlp": {"w": jaxq.quantize(normal(320, 8), "int4", group_size=64)}}
+    mesh = mesh_of(AxisType.Auto)
+    with pytest.raises(ValueError, match=r"mlp/w .* 4 devices.* group_size that divides 80"):
+        jaxq.shard(params, NamedSharding(mesh, P("model")))
+    # Halves of a group of 64 are whole blocks, and keep their scale.
+    placed = jaxq.shard(params, NamedSharding(mesh, P("data")))
+    chex.assert_trees_all_equal(*(jaxq.dequantize(tree["mlp"]["w"]) for tree in (placed, params)))
+
+
+def test_orbax_restores_a_sharded_tree(tmp_path):
+    orbax = pytest.importorskip("orbax.checkpoint")
+    mesh = mesh_of(AxisType.Auto)
+    tree = jaxq.shard(
+        {**model("nvfp4"), "bias": jnp.ones(8)},
+        {k: NamedSharding(mesh, spec) for k, spec in {**SPECS, "bias": P()}.items()},
+    )
+    with orbax.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", tree)
+        checkpointer.wait_until_finished()
+        like = jax.tree.map(orbax.utils.to_shape_dtype_struct, tree)
+        restored = checkpointer.restore(tmp_path / "model", like)
+    chex.assert_trees_all_equal(restored, tree)
+    assert restored["down"].words.sharding == tree["down"].words.sharding
+
+
+def test_two_processes():
+    script = """
+        import sys
+        import jax, numpy as np
+        from jax.sharding import NamedSharding, PartitionSpec as P
+        jax.config.update("jax_platforms", "cpu")
+        address, rank = sys.argv[1], int(sys.argv[2])
+        jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+        import jaxq
+
+        w, x = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+        q = jaxq.quantize(w, "int4")
+        exact = np.asarray(jaxq.dequantize(q))
+        mesh = jax.make_mesh((jax.device_count(),), ("model",))
+        up, down = (jaxq.shard(q, NamedSharding(mesh, s)) for s in (P(None, "model"), P("model")))
+        assert not down.words.is_fully_addressable
+        result = jax.jit(lambda x, up, down: x @ up @ down)(x, up, down)
+        np.testing.assert_allclose(result.addressable_data(0), x @ exact @ exact, atol=1e-3)
+    """
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-c", textwrap.dedent(script), address]
+    processes = [subprocess.Popen([*command, rank], stderr=subprocess.PIPE) for rank in "01"]
+    try:
+        errors = [process.communicate(timeout=300)[1].decode() for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0], errors

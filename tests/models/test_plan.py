@@ -1,0 +1,142 @@
+"""Quantizing whole models, and reporting on them."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxq
+
+
+def normal(*shape):
+    return jnp.asarray(np.random.default_rng(shape).standard_normal(shape, np.float32) / 8)
+
+
+def is_tensor(x):
+    return isinstance(x, jaxq.QuantizedTensor)
+
+
+def floats(tree):
+    return jax.tree.map(
+        lambda x: jaxq.dequantize(x) if is_tensor(x) else x, tree, is_leaf=is_tensor
+    )
+
+
+def apply(p, ids):
+    h = p["embed"][ids] + p["positions"][: len(ids)]
+    h = jnp.einsum("thk,hkd->td", jnp.einsum("td,dhk->thk", h, p["in"]), p["out"]) * p["norm"]
+    h, _ = lax.scan(
+        lambda h, layer: (jnp.tanh(h @ layer["w"].T + layer["b"]), None), h, p["layers"]
+    )
+    h = h @ (2 * p["<scaled>"]) + h[:, :20] @ p["cut"][:20] + h[:, 20:] @ p["cut"][20:]
+    return h @ p["head"].T
+
+
+@pytest.fixture(scope="module")
+def params():
+    embed = normal(100, 64)
+    return {
+        "embed": embed,
+        "head": embed,
+        "positions": normal(16, 64),
+        "in": normal(64, 2, 32),
+        "out": normal(2, 32, 64),
+        "norm": normal(64),
+        "layers": {"w": normal(3, 64, 64), "b": normal(3, 64)},
+        "<scaled>": normal(64, 64),
+        "cut": normal(64, 64),
+        "spare": normal(64, 65),
+        "steps": jnp.zeros((2, 2), jnp.int32),
+    }
+
+
+IDS = jnp.array([3, 99, 0])
+
+
+@pytest.fixture(scope="module")
+def qparams(params):
+    return jaxq.quantize_model(apply, params, IDS, format="int4")
+
+
+def test_each_weight_gets_the_axis_of_its_use(params, qparams):
+    axes = {k: q.axis for k, q in {**qparams, **qparams["layers"]}.items() if is_tensor(q)}
+    assert axes == {"embed": -1, "head": -1, "in": -3, "out": -2, "w": -1}
+    assert qparams["embed"] is qparams["head"]
+    assert qparams["cut"] is params["cut"]
+    result = jaxq.wrap(apply)(qparams, IDS)
+    np.testing.assert_allclose(result, apply(floats(qparams), IDS), atol=1e-5)
+
+
+def test_the_report(params, qparams):
+    report = jaxq.report(params, qparams)
+    rows = {row.path: row for row in report.rows}
+    for path, why in {
+        "norm": "vector",
+        "layers/b": "no rule for",
+        "<scaled>": "no rule for mul at",
+        "cut": "would split a group",
+        "positions": "no rule for add",
+        "spare": "unused",
+        "steps": "not a float",
+        "head": "shared with embed",
+    }.items():
+        assert why in rows[path].note
+    difference = np.linalg.norm(floats(qparams)["in"] - params["in"]) / np.linalg.norm(params["in"])
+    assert (rows["in"].format, rows["in"].bits) == ("int4", 4.5)
+    assert rows["in"].error == pytest.approx(difference, rel=1e-4)
+    assert report.nbytes == sum({id(a): a.nbytes for a in jax.tree.leaves(qparams)}.values())
+    assert f"{report.nbytes:,}" in str(report).splitlines()[-1]
+    assert "<td>&lt;scaled&gt;</td>" in report._repr_html_()
+
+
+def test_rules_match_in_order(params):
+    rules = {"head": "int8", "layers/*": {"group_size": 64}, "in": None, "*t": "nf4"}
+    q = jaxq.quantize_model(apply, params, IDS, format="uint3", rules=rules)
+    assert [q[k].format.name for k in ("embed", "head", "out")] == ["int8", "int8", "nf4"]
+    assert (q["layers"]["w"].format.name, q["layers"]["w"].group_size) == ("uint3", 64)
+    assert q["in"] is params["in"]
+
+
+def test_quantize_tree(params):
+    q = jaxq.quantize_tree(
+        params, {"embed": {"format": "int8", "axis": -1}, "layers/w": "int4"}, axis=-2
+    )
+    assert (q["head"].axis, q["layers"]["w"].axis) == (-1, -2)
+    assert sum(map(is_tensor, jax.tree.leaves(q, is_tensor))) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({}, {"rules": {"*embde*": "int8"}}, r"'\*embde\*' matches no weight.*embed"),
+        ({}, {"rules": {"in": "int9"}}, "rule 'in': format='int9'"),
+        ({}, {"rules": {"in": {"axis": 7}}}, "in: axis=7"),
+        ({"out": jnp.full((2, 32, 64), jnp.nan)}, {}, "out: x must be finite"),
+    ],
+)
+def test_errors_name_the_rule_or_the_weight(params, change, options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxq.quantize_model(apply, {**params, **change}, IDS, **options)
+
+
+@pytest.mark.parametrize("format", ["int2", "uint3"])
+@pytest.mark.parametrize("learns_scales", [False, True])
+def test_converting_gives_the_weights_that_were_trained_against(params, format, learns_scales):
+    plan = jaxq.plan_model(apply, params, IDS, format=format)
+    state = params, plan.scales(params) if learns_scales else None
+    gradient = jax.jit(
+        jax.grad(lambda s: apply(plan.fake_quantize(*s), IDS).sum(), allow_int=True)
+    )(state)
+    assert gradient[0]["in"].any()
+    assert not learns_scales or all(parts["scale"].any() for parts in gradient[1].values())
+    state = jax.tree.map(lambda x, g: x - 1e-4 * g if x.dtype == "f4" else x, state, gradient)
+    chex.assert_trees_all_equal(jax.jit(plan.fake_quantize)(*state), floats(plan.quantize(*state)))
+
+
+def test_stochastic_rounding_follows_the_key(params):
+    plan = jaxq.plan_model(apply, params, IDS)
+    first, again, other = (plan.fake_quantize(params, key=jax.random.key(k)) for k in (0, 0, 1))
+    chex.assert_trees_all_equal(first, again)
+    assert (first["in"] != other["in"]).any()

@@ -1,0 +1,268 @@
+"""A wrapped function on quantized weights equals the plain one on their floats."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxq
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
+    for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        assert np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b)
+
+
+def check(function, q, *args, tolerance=1e-5):
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(function)(jaxq.dequantize(q), *args)
+    assert_close(jaxq.wrap(function)(q, *args), expected, tolerance)
+
+
+def layers(step):
+    def apply(w, x):
+        return step(lambda h, layer: jnp.tanh(h @ layer / 8), w, x)
+
+    return apply
+
+
+@jax.custom_jvp
+def steep_jvp(w, x):
+    return x @ w
+
+
+steep_jvp.defjvp(lambda p, t: (steep_jvp(*p), 3 * t[1] @ p[0] + p[1] @ t[0]))
+
+
+@jax.custom_vjp
+def steep_vjp(w, x):
+    return x @ w
+
+
+steep_vjp.defvjp(lambda w, x: (x @ w, (w, x)), lambda r, g: (r[1].T @ g, 3 * g @ r[0].T))
+
+IDS = np.array([[5, 0], [63, -2]])
+MATRIX_USES = {
+    "matmul": lambda w, x: x @ w,
+    "on the left": lambda w, x: w.T @ x.T,
+    "tied": lambda w, x: (x @ w) @ w.T,
+    "heads out": lambda w, x: jnp.einsum("bd,dhk->hbk", x, w.reshape(64, 8, 12)),
+    "heads in": lambda w, x: jnp.einsum("bhk,hkn->bn", x.reshape(3, 8, 8), w.reshape(8, 8, 96)),
+    "heads apart": lambda w, x: jnp.einsum(
+        "bhk,hkn->bhn", x.reshape(3, 2, 32), w.reshape(2, 32, 96)
+    ),
+    "unit axes": lambda w, x: x[None] @ w[None, :, :],
+    "columns": lambda w, x: x @ w[:, 32:80],
+    "rows": lambda w, x: x[:, :20] @ w[32:52],
+    "split": lambda w, x: [x @ part for part in jnp.split(w, 3, axis=1)],
+    "look-up": lambda w, x: (w[IDS], jnp.take(w, IDS % 64, axis=1), w[IDS[0, 0] + x.argmax() % 2]),
+    "mapped look-up": lambda w, x: jax.vmap(lambda i: w[i])(jnp.asarray(IDS[0])) + x.sum(),
+    "positions": lambda w, x: w[:3, :64] + x,
+    "mapped": lambda w, x: jax.vmap(lambda row: w.T @ row)(x),
+    "nested jit": lambda w, x: jax.jit(lambda w: x @ lax.stop_gradient(w))(
+        jax.jit(lambda w: w.T)(w).T
+    ),
+    "cond": lambda w, x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: -x @ w),
+    "remat": lambda w, x: jax.checkpoint(lambda w, x: jnp.sin(x @ w))(w, x),
+    "custom_jvp": steep_jvp,
+    "custom_vjp": steep_vjp,
+}
+
+
+@pytest.mark.parametrize("use", MATRIX_USES)
+@pytest.mark.parametrize(("format", "axis"), [("uint4", -2), ("int8", -1)])
+def test_uses_of_a_matrix_and_their_gradients(use, format, axis):
+    q, x, function = (
+        jaxq.quantize(normal(64, 96), format, axis=axis),
+        normal(3, 64),
+        MATRIX_USES[use],
+    )
+    check(function, q, x)
+
+    def loss(apply, w, x):
+        return sum(jnp.sin(leaf / 50).sum() for leaf in jax.tree.leaves(apply(w, x)))
+
+    expected = jax.jit(jax.grad(functools.partial(loss, function), 1))(jaxq.dequantize(q), x)
+    assert_close(jax.jit(jax.grad(functools.partial(loss, jaxq.wrap(function)), 1))(q, x), expected)
+
+
+STACK_USES = {
+    "scan": layers(lambda f, w, x: lax.scan(lambda h, layer: (f(h, layer), None), x, w)[0]),
+    "reverse scan": layers(
+        lambda f, w, x: lax.scan(lambda h, w: (f(h, w), h), x, w, reverse=True)[1]
+    ),
+    "python loop": layers(lambda f, w, x: functools.reduce(f, w, x)),
+    "fori_loop": layers(lambda f, w, x: lax.fori_loop(0, 3, lambda i, h: f(h, w[i]), x)),
+    "while": layers(
+        lambda f, w, x: lax.while_loop(
+            lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1], f(s[2], s[1][s[0]])), (0, w, x)
+        )[2]
+    ),
+    "experts by index": lambda w, x: jnp.einsum("bk,bkn->bn", x, w[jnp.array([2, 0])]),
+    "all experts": lambda w, x: jnp.einsum("bk,ekn->ben", x, w),
+    "merged": lambda w, x: jnp.tile(x, 3) @ w.reshape(192, 64),
+}
+
+
+@pytest.mark.parametrize("use", STACK_USES)
+def test_uses_of_a_stack(use):
+    check(STACK_USES[use], jaxq.quantize(normal(3, 64, 64), "int4"), normal(2, 64))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_contractions(seed):
+    rng = np.random.default_rng(seed)
+    shape = rng.choice([1, 2, 5, 32, 48], rng.integers(2, 5))
+    axis = rng.integers(len(shape))
+    shape[axis] = rng.choice([7, 40, 64, 300])
+    format, options = [
+        ("int4", {}),
+        ("uint3", {"group_size": 16}),
+        ("int8", {"group_size": "tensor"}),
+        ("nvfp4", {}),
+        ("uint4", {"super_group_size": 64}),
+    ][seed % 5]
+    q = jaxq.quantize(normal(*shape), format, axis=int(axis), **options)
+    roles = rng.choice(["contracted", "batch", "free"], len(shape))
+    roles[axis] = rng.choice(["contracted", "free"], p=[0.7, 0.3])
+    letters = np.array(list("abcd"))[: len(shape)]
+    x_letters = rng.permutation([*letters[roles != "free"], "m"])
+    result = "".join(rng.permutation([*letters[roles != "contracted"], "m"]))
+    x = normal(*({**dict(zip(letters, shape, strict=True)), "m": 3}[i] for i in x_letters))
+    formula = f"{''.join(x_letters)},{''.join(letters)}->{result}"
+    expected = np.einsum(formula, np.float64(x), np.asarray(jaxq.dequantize(q), np.float64))
+    assert_close(jaxq.einsum(formula, x, q), expected.astype(np.float32))
+
+
+def test_dot_general_takes_either_operand_or_both():
+    q, x = jaxq.quantize(normal(2, 64, 5), "int8"), normal(2, 3, 64)
+    w, numbers = jaxq.dequantize(q), (((1,), (2,)), ((0,), (0,)))
+    assert_close(jaxq.dot_general(q, x, numbers), lax.dot_general(w, x, numbers))
+    rounded = jaxq.quantize(x, "int8", axis=-1)
+    assert_close(
+        jaxq.dot_general(q, rounded, numbers), lax.dot_general(w, jaxq.dequantize(rounded), numbers)
+    )
+
+
+@pytest.mark.parametrize(
+    ("layouts", "options"),
+    [
+        (("NHWC", "HWIO", "NHWC"), {"window_strides": (1, 1), "padding": "SAME"}),
+        (("NCHW", "OIHW", "NCHW"), {"window_strides": (2, 3), "padding": [(1, 2), (-1, 0)]}),
+        (
+            ("NHWC", "OHWI", "HNWC"),
+            {"window_strides": (2, 1), "padding": "VALID", "rhs_dilation": (2, 3)},
+        ),
+        (
+            ("NHWC", "HWIO", "NHWC"),
+            {"window_strides": (1, 1), "padding": [(2, 2)] * 2, "lhs_dilation": (2, 2)},
+        ),
+        (
+            ("NCHW", "OIHW", "NHWC"),
+            {"window_strides": (1, 2), "padding": "SAME", "feature_group_count": 3},
+        ),
+        (
+            ("NWC", "WIO", "NWC"),
+            {"window_strides": (2,), "padding": "SAME", "feature_group_count": 2},
+        ),
+    ],
+)
+@pytest.mark.parametrize("outputs", [132, 264], ids=["tiles", "patches"])
+def test_convolutions(layouts, options, outputs):
+    groups = options.get("feature_group_count", 1)
+    x = normal(*({"N": 2, "H": 9, "W": 11, "C": 20 * groups}[i] for i in layouts[0]))
+    kernel = normal(*({"H": 3, "W": 2, "I": 20, "O": outputs}[i] for i in layouts[1]))
+    q = jaxq.quantize(kernel, "int4", axis=layouts[1].index("I"))
+
+    def with_gradient(convolve, w):
+        function = functools.partial(convolve, rhs=w, dimension_numbers=layouts, **options)
+        result, pull_back = jax.vjp(function, x)
+        return result, pull_back(result)
+
+    expected = with_gradient(lax.conv_general_dilated, jaxq.dequantize(q))
+    assert_close(with_gradient(jaxq.conv_general_dilated, q), expected)
+
+
+@pytest.mark.parametrize("sizes", [[0, 2, 0, 0], [9, 0, 30, 1], [3, 3, 3, 3]])
+def test_ragged_dot_reads_only_the_experts_in_use(sizes):
+    w, x = np.array(normal(4, 64, 10)), normal(max(sum(sizes), 2) + (sizes[0] == 3), 64)
+    floats = jaxq.dequantize(jaxq.quantize(w, "int4"))
+    w[np.equal(sizes, 0)] = np.nan
+    q, sizes = jax.jit(lambda w: jaxq.quantize(w, "int4"))(w), jnp.array(sizes)
+
+    def with_gradient(product, w):
+        result, pull_back = jax.vjp(lambda x: product(x, w, sizes), x)
+        return result, pull_back(result)
+
+    assert_close(with_gradient(jaxq.ragged_dot, q), with_gradient(lax.ragged_dot, floats))
+
+
+def test_casts_keep_the_weight_packed():
+    q, x = jaxq.quantize(normal(64, 8), "int4"), normal(3, 64).astype(jnp.bfloat16)
+    check(lambda w, x: x @ w.astype(x.dtype), q, x, tolerance=1e-2)  # The floats get rounded.
+
+
+def test_under_the_callers_transformations():
+    stack, x = jaxq.quantize(normal(3, 64, 8), "int4"), normal(3, 64)
+    apply = jaxq.wrap(lambda w, x: jnp.tanh(jnp.dot(x, w)))
+    expected = jnp.tanh(jnp.einsum("lk,lkn->ln", x, jaxq.dequantize(stack)))
+    assert_close(jax.jit(jax.vmap(apply))(stack, x), expected)
+    assert_close(lax.map(lambda pair: apply(*pair), (stack, x)), expected)
+
+
+def test_other_leaves_are_static_and_a_second_call_does_not_trace():
+    chex.clear_trace_counter()
+
+    @jaxq.wrap
+    @chex.assert_max_traces(n=1)
+    def apply(model, x, *, twice):
+        return {"y": model["act"](x @ model["w"]) * (2 if twice else 1), "model": model}
+
+    model = {"w": jaxq.quantize(normal(64, 8), "int4"), "act": jnp.tanh, "name": "mlp"}
+    for x in (normal(64), normal(64, seed=1)):
+        result = apply(model, x, twice=True)
+        assert_close(result["y"], 2 * jnp.tanh(x @ model["w"]))
+    assert result["model"]["name"] == "mlp"
+    chex.assert_trees_all_equal(result["model"]["w"], model["w"])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda p, x: x @ (2 * p["mlp"]["w"]), r"mlp/w would be .* mul at .*test_wrapping.py:\d+"),
+        (lambda p, x: x[:8] @ p["mlp"]["w"][8:16].reshape(8, 8), "would split a group of 32"),
+        (lambda p, x: lax.scan(lambda w, _: (w + 1, 0), p["mlp"]["w"], length=2), "mlp/w"),
+    ],
+)
+def test_rebuilding_a_weight_raises_unless_allowed(function, message):
+    q, x = jaxq.quantize(normal(64, 8), "int4"), normal(64)
+    with pytest.raises(TypeError, match=message):
+        jaxq.wrap(function)({"mlp": {"w": q}}, x)
+    with pytest.warns(UserWarning, match="mlp/w"):
+        result = jaxq.wrap(function, on_dequantize="warn")({"mlp": {"w": q}}, x)
+    assert_close(result, function({"mlp": {"w": jaxq.dequantize(q)}}, x))
+
+
+@pytest.mark.parametrize(
+    "use", ["tied", "heads in", "look-up", "remat", "custom_jvp", "custom_vjp"]
+)
+def test_no_float_copy_is_made_forward_or_backward(use):
+    def grown(w, x):
+        if use == "heads in":
+            return jnp.einsum("bhk,hkn->bn", x.reshape(3, 256, 8), w.reshape(256, 8, 2048))
+        return jax.tree.leaves(MATRIX_USES[use](w, x))[0] * x.sum()
+
+    q = jax.eval_shape(lambda: jaxq.quantize(jnp.zeros((2048, 2048)), "int4"))
+    step = jax.jit(jax.value_and_grad(lambda x, q: jaxq.wrap(grown)(q, x).sum()))
+    used = step.lower(normal(3, 2048), q).compile().memory_analysis().temp_size_in_bytes
+    assert used < 4 * q.size / 4
