@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxq.kernels.primitive import dequant_dot
 from jaxq.kernels.strategy import Activations
 from jaxq.kernels.tiles.plain import across_stack
+from jaxq.rounding import at_least_float32
 from jaxq.sharding import axis_names, shard_count, spec_of, vary_alike
 from jaxq.tensor import QuantizedTensor, per_column
 
@@ -73,7 +74,7 @@ def matmul_by_shards(x: jax.Array, q: QuantizedTensor, activations: Activations)
     def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         if depth is None:
             return matmul(x, q, activations)
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        wide = x.astype(at_least_float32(x.dtype))
         return lax.psum(matmul(wide, q, activations), depth).astype(x.dtype)
 
     specs = PartitionSpec(*rows, depth), jax.tree.map(own_spec, q)

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from jaxq import checks
-from jaxq.contraction import matmul, turned
-from jaxq.grid import Grid, apply_grid
+from jaxq.contraction import matmul, result_shape, turned
+from jaxq.grid import Grid, apply_grid, code_nearest_zero
 from jaxq.kernels import budget
 from jaxq.kernels.fields import centred_ladder
 from jaxq.kernels.rows.integers import coded_rows, fits_coded_rows, rounded_row_bytes
@@ -22,6 +22,8 @@ from jaxq.rounding import divide
 from jaxq.tensor import QuantizedTensor, dequantize, per_column, plain_grid
 
 _INT32_MAX = 2**31 - 1
+# What a raw result holds where a scale is NaN. No sum reaches it.
+_NOT_A_NUMBER = np.int32(-(2**31))
 # The sum of one operand's codes must fit int32.
 _LONGEST_SUM = _INT32_MAX // 255
 
@@ -38,7 +40,7 @@ def float_product(a: QuantizedTensor, b: QuantizedTensor) -> jax.Array:
     """`a @ b` in float32."""
     if a.size > b.size:
         return turned(float_product, a, b)
-    if not _obstacle(a, b) and a.shape[-1] <= _LONGEST_SUM:
+    if a.size and not _obstacle(a, b) and a.shape[-1] <= _LONGEST_SUM:
         return _scaled_sums(a, b)
     if not _fits_blocks(a, b):
         return _by_floats(a, b)
@@ -49,15 +51,21 @@ def int32_product(a: QuantizedTensor, b: QuantizedTensor, bias: jax.Array | None
     """`(a.codes - a.zero_point) @ (b.codes - b.zero_point) + bias`, once `check_int32` passes."""
 
     def product(a: QuantizedTensor, b: QuantizedTensor) -> jax.Array:
-        zeros = (0 if grid.zero_point is None else grid.zero_point for grid in _grids(a, b))
-        return _like_matmul(_sums(a, b, *zeros).products, a, b)
+        grids = _grids(a, b)
+        sums = _sums(a, b, *(0 if grid.zero_point is None else grid.zero_point for grid in grids))
+        failed = jnp.isnan(grids[0].scale) | jnp.isnan(grids[1].scale)
+        return _like_matmul(jnp.where(failed, _NOT_A_NUMBER, sums.products), a, b)
 
-    total = turned(product, a, b) if a.size > b.size else product(a, b)
+    if a.shape[-1] == 0:
+        total = jnp.zeros(result_shape(a.shape, b.shape), jnp.int32)
+    else:
+        total = turned(product, a, b) if a.size > b.size else product(a, b)
     if bias is None:
         return total
     # A bias that is traced could not be checked, so the sum saturates.
-    low, high = -_INT32_MAX - 1 - jnp.minimum(total, 0), _INT32_MAX - jnp.maximum(total, 0)
-    return total + jnp.clip(jnp.broadcast_to(bias.astype(jnp.int32), total.shape), low, high)
+    low, high = -_INT32_MAX - jnp.minimum(total, 0), _INT32_MAX - jnp.maximum(total, 0)
+    bias = jnp.clip(jnp.broadcast_to(bias.astype(jnp.int32), total.shape), low, high)
+    return jnp.where(total == _NOT_A_NUMBER, total, total + bias)
 
 
 def check_int32(a: QuantizedTensor, b: QuantizedTensor, bias: checks.AnyArray | None) -> None:
@@ -127,10 +135,8 @@ def _reach(q: QuantizedTensor, zero: int) -> int:
 
 def _sure_reach(q: QuantizedTensor) -> int:
     """`_reach` from whichever code `_scaled_sums` takes as zero."""
-    format = q.layout.format
-    if _has_integer_zero(q):
-        return _reach(q, int(format.min))
-    return _reach(q, centred_ladder(format)[0] if _real_zero(q) else 0)
+    has_zero = _has_integer_zero(q) or _real_zero(q)
+    return _reach(q, int(q.layout.format.min) if has_zero else 0)
 
 
 def _grids(a: QuantizedTensor, b: QuantizedTensor) -> list[Grid]:
@@ -175,14 +181,8 @@ def _sums(a: QuantizedTensor, b: QuantizedTensor, zero_a: Any, zero_b: Any) -> _
 def _scaled_sums(a: QuantizedTensor, b: QuantizedTensor) -> jax.Array:
     def split(q: QuantizedTensor, grid: Grid) -> tuple[Any, Any]:
         """A whole code near zero, and the value that it stands for, if that may not be 0."""
-        format = q.layout.format
-        if grid.zero_point is not None and _has_integer_zero(q):
-            zero = jnp.clip(grid.zero_point.astype(jnp.float32), format.min, format.max)
-        elif _real_zero(q):
-            zero = jnp.full_like(grid.scale, centred_ladder(format)[0])
-        else:
-            return 0, None
-        return zero, apply_grid(zero, grid)
+        zero = code_nearest_zero(grid, q.layout.format)
+        return (0, None) if zero is None else (zero, apply_grid(zero, grid))
 
     grid_a, grid_b = _grids(a, b)
     (zero_a, offset_a), (zero_b, offset_b) = split(a, grid_a), split(b, grid_b)

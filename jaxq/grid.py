@@ -37,6 +37,14 @@ def apply_grid(values: jax.Array, grid: Grid) -> jax.Array:
     return scaled if offset is None else scaled + offset
 
 
+def code_nearest_zero(grid: Grid, format: Format) -> jax.Array | None:
+    """In float32, or None if that is code 0. Little cancels in sums that are taken from it."""
+    zero = grid.zero_point if grid.offset is None else -divide(grid.offset, grid.scale)
+    if zero is None:
+        return None
+    return jnp.clip(jnp.round(zero.astype(jnp.float32)), format.min, format.max)
+
+
 def to_fields(
     x: jax.Array,
     grid: Grid,

@@ -22,6 +22,7 @@ from jaxq.contraction import (
 from jaxq.formats import FormatLike
 from jaxq.kernels.strategy import Activations
 from jaxq.quantization.from_floats import quantize
+from jaxq.rounding import at_least_float32
 from jaxq.sharding import compiler_sharded, resharded
 from jaxq.tensor import QuantizedTensor
 
@@ -176,15 +177,16 @@ def _product(
     else:
         own = _float_dtype(floats)
         dtype = own if dtype is None else dtype
-        # Kernels round their float32 sums to x's dtype, which must not come before the last step.
-        wide = own if bias is None and dtype == own else jnp.promote_types(own, jnp.float32)
+        # Kernels round their float32 sums to x's dtype, which must not be narrower than the result.
+        wide = own if dtype == own else at_least_float32(own)
 
         def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
             return multiply(x.astype(wide), q, activations)
 
         result = product(a, b) if isinstance(b, QuantizedTensor) else turned(product, a, b)
     if bias is not None:
-        result += jnp.broadcast_to(bias, result.shape).astype(jnp.promote_types(dtype, jnp.float32))
+        wide = at_least_float32(dtype)
+        result = result.astype(wide) + jnp.broadcast_to(bias, result.shape).astype(wide)
     return result.astype(dtype)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,7 @@ def cut_groups(q: QuantizedTensor, start: int, stop: int) -> QuantizedTensor:
     layout, run = dataclasses.replace(q.layout, length=stop - start), q.scaling.run
     first = start // layout.group_size
 
-    def cut(parts: object, first: int, count: int) -> jax.Array:
+    def cut(parts: Any, first: int, count: int) -> Any:
         return jax.tree.map(
             lambda a: lax.slice_in_dim(a, first, first + count, axis=layout.axis), parts
         )

@@ -20,6 +20,10 @@ def largest_value(dtype: DTypeLike) -> float:
     return min(float(jnp.finfo(dtype).max), FLOAT32_MAX)
 
 
+def at_least_float32(dtype: DTypeLike) -> DTypeLike:
+    return dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32
+
+
 def as_bits(x: jax.Array) -> jax.Array:
     """The bits of float32 `x`, as int32."""
     return lax.bitcast_convert_type(x, jnp.int32)

@@ -114,6 +114,30 @@ def test_any_two_tensors(left, right):
     assert_close(a @ b, exact(a) @ exact(b))
 
 
+def test_offsets_cancel_nothing_when_most_codes_are_low():
+    x, w = np.maximum(normal(3, 4096), 0), np.abs(normal(4096, 8))
+    x[:, 5], w[9] = 100, 100
+    a, b = jaxq.quantize(x, "uint8", axis=-1), jaxq.quantize(w, "uint8")
+    assert_close(a @ b, exact(a) @ exact(b))
+
+
+def test_a_nan_under_jit_marks_its_raw_row():
+    x, w = normal(2, 512), jaxq.quantize(normal(512, 4), "int8")
+    x[0, 3] = np.nan
+
+    @jax.jit
+    def layer(x):
+        return raw(jaxq.quantize(x, "uint8", axis=-1, scale=[0.03] * 2, zero_point=128), w, bias=5)
+
+    np.testing.assert_array_equal(layer(x) == -(2**31), [[True] * 4, [False] * 4])
+
+
+def test_nothing_to_contract():
+    a = jaxq.quantize(normal(3, 0), "int8", axis=-1)
+    np.testing.assert_array_equal(a @ a.T, np.zeros((3, 3)))
+    np.testing.assert_array_equal(raw(a, a.T, bias=2), np.full((3, 3), 2))
+
+
 def test_the_lowest_codes_do_not_wrap_a_block():
     a = jaxq.from_codes(np.repeat([[-128], [127]], 64, 1), "int8", 1.0, axis=-1)
     b = jaxq.from_codes(np.tile([-8, 7], (64, 2)), "int4", np.ones((2, 4)), group_size=32)

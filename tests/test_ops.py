@@ -158,6 +158,23 @@ def test_bias_and_result_dtype_with_a_float_operand(q):
     np.testing.assert_array_equal(jax.grad(lambda b: jaxq.dot(x, q, bias=b).sum())(bias), 3)
 
 
+def test_small_codes_under_a_shared_scale_lose_nothing_to_int8_activations():
+    q, x = jaxq.quantize(normal(1024, 256), "int8", scale=1.0), normal(1024)
+    assert_close(jaxq.dot(x, q, activations="int8"), x @ exact(q), INT8_ROUNDING)
+
+
+def test_a_format_with_a_wide_range_does_not_overflow_its_sums():
+    q = jaxq.quantize(normal(256, 256), jaxq.FloatFormat("e6m1", 6, 1, 31, "ieee"))
+    x = normal(256) * np.float32(1e29)
+    assert_close(x @ q, x @ exact(q))
+
+
+def test_float8_activations_take_a_bias(q):
+    x = normal(96).astype(jnp.float8_e4m3fn)
+    product = jaxq.dot(x, q, bias=1.0, preferred_element_type=jnp.float32)
+    assert_close(product, np.float64(x) @ exact(q) + 1)
+
+
 def test_long_int8_sums_do_not_wrap():
     q = jaxq.from_codes(np.full((140_000, 2), 127), "int8", 1.0)
     product = jaxq.dot(np.full(140_000, 127, np.float32), q, activations="int8")

@@ -17,7 +17,7 @@ SPLITS = {
 
 
 def mesh_of(axis_type):
-    return jax.make_mesh((2,), ("a",), (axis_type,), devices=jax.devices("cpu"))
+    return jax.make_mesh((2,), ("a",), (axis_type,), devices=jax.devices("cpu")[:2])
 
 
 def operands(rows):

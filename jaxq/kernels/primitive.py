@@ -36,7 +36,7 @@ def dequant_dot(x: jax.Array, q: QuantizedTensor, activations: Activations = Non
 def _compute(x: jax.Array, *leaves: jax.Array, structure: Any, **options: Any) -> jax.Array:
     q = structure.unflatten(leaves)
     stack, (depth, columns) = q.shape[:-2], q.shape[-2:]
-    kernel = functools.partial(matmul, **options)
+    kernel: Any = functools.partial(matmul, **options)
     rows = x.reshape(*stack, math.prod(x.shape[len(stack) : -1]), depth)
     if stack:
         flat = jax.tree.map(lambda a: lax.collapse(a, 0, len(stack)), (rows, q))

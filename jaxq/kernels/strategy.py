@@ -15,7 +15,13 @@ from jaxq.kernels.gpu import fits_hopper, has_hopper, hopper_dot
 from jaxq.kernels.loops import tie
 from jaxq.kernels.rows.blocks import in_half_blocks
 from jaxq.kernels.rows.floats import float_row_bytes, float_rows
-from jaxq.kernels.rows.integers import int32_row_bytes, int32_rows, rounded_row_bytes, rounded_rows
+from jaxq.kernels.rows.integers import (
+    fits_rounded_rows,
+    int32_row_bytes,
+    int32_rows,
+    rounded_row_bytes,
+    rounded_rows,
+)
 from jaxq.kernels.rows.lookup import fits_lookup, lookup_bytes, lookup_row
 from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.int8 import LONGEST_DEPTH, int8_tiles
@@ -41,7 +47,7 @@ class _RowKernel:
         return min(budget.rows_at_once(q, self.row_bytes(q)), self.most_rows)
 
     def __call__(self, x: jax.Array, q: QuantizedTensor) -> jax.Array:
-        # At such a width, lines of words share one set of the cache, which holds eight.
+        # Lines of words that are 4 KB apart share one set of the cache, which holds eight.
         if q.shape[1] % 2048 == 0 and q.layout.format.bits == 8 and q.layout.block_size == 32:
             halves = in_half_blocks(x, q)
             if self.rows_at_once(halves[1]) >= min(len(x), 2):
@@ -99,7 +105,7 @@ def choose_kernel(
 
         candidates = {
             _INT32: codes and rows <= _MOST_INT32_ROWS,
-            _ROUNDED: rounds and layout.format.ladder is not None,
+            _ROUNDED: rounds and fits_rounded_rows(q),
             _LOOKUP: not codes and rows <= crossovers.lookup and fits_lookup(layout),
             _FLOAT: not codes and rows <= crossovers.float_rows,
         }

@@ -186,7 +186,8 @@ def _by_rules(
         else rules
     )
     matched = match_rules(parsed, paths)
-    wanted, why, ties = {}, {}, {}
+    wanted: dict[str, Options] = {}
+    why, ties = {}, {}
     for path, leaf in zip(paths, leaves, strict=True):
         first, *others = shared[id(leaf)]
         if path != first:

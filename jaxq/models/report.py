@@ -86,10 +86,7 @@ def report(params: Any, qparams: Any) -> Report:
     """Compare a tree with its quantized form: each tensor's format, bits, error and bytes."""
     originals, tensors = _arrays(params), _arrays(qparams)
     for path in originals.keys() | tensors.keys():
-        if (
-            np.shape(originals.get(path)) != getattr(tensors.get(path), "shape", None)
-            or path not in originals
-        ):
+        if len({tree[path].shape if path in tree else None for tree in (originals, tensors)}) > 1:
             raise ValueError(
                 f"params and qparams differ at {path}; pass a tree and its quantized form"
             )

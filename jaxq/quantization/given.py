@@ -61,7 +61,7 @@ def _numbers(value: Any, name: str) -> jax.Array:
     array = checks.real_array(value, name)
     checks.finite(array, name)
     if name == "zero_point" and jnp.issubdtype(array.dtype, jnp.integer):
-        return _narrow(array)
+        return _narrow(array, checks.as_array(value))
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return array.astype(jnp.float32)
     # A bad group is marked by a NaN scale, and must not be mistaken for a number.
@@ -130,10 +130,10 @@ def _one_shape(*parts: jax.Array | None) -> Any:
     return jax.tree.map(lambda part: jnp.broadcast_to(part, common), parts)
 
 
-def _narrow(zero_points: jax.Array) -> jax.Array:
+def _narrow(zero_points: jax.Array, given: checks.AnyArray) -> jax.Array:
     """Integer zero points in a byte each, where they are known to fit."""
-    if checks.is_concrete(zero_points):
-        known = np.asarray(zero_points)
+    if checks.is_concrete(given):  # Under `jit`, a Python int is known and its array is not.
+        known = np.asarray(given)
         for dtype in (np.uint8, np.int8):
             if (known.astype(dtype) == known).all():
                 return zero_points.astype(dtype)

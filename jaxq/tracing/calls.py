@@ -176,7 +176,8 @@ def _with_jvp(interpreter: Interpreter, primal: Any, original: Any, refuse_train
         perturbed = list(map(is_live, dots))
 
         def jvp(arrays: list[Any], dots: list[Any]) -> Any:
-            return jax.jvp(*original(arrays, perturbed), dots)
+            function, chosen = original(arrays, perturbed)
+            return jax.jvp(function, chosen, dots)
 
         return interpreter.call(jvp, _restored(arrays, views), list(filter(is_live, dots)))
 

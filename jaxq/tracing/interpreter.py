@@ -32,16 +32,15 @@ class Interpreter:
 
         def on_floats(*floats: jax.Array) -> list[jax.Array]:
             supply = iter(floats)
-            result = function(
-                *structure.unflatten(next(supply) if is_view(x) else x for x in leaves)
-            )
+            inputs = [next(supply) if is_view(leaf) else leaf for leaf in leaves]
+            result = function(*jax.tree.unflatten(structure, inputs))
             outputs[:] = jax.tree.flatten(result)
             return [leaf for leaf in outputs[0] if isinstance(leaf, jax.Array)]
 
         jaxpr = jax.make_jaxpr(on_floats)(*map(_float_type, views))
         supply = iter(self.evaluate(jaxpr, *views))
-        leaves, structure = outputs
-        return structure.unflatten(next(supply) if isinstance(x, jax.Array) else x for x in leaves)
+        results = [next(supply) if isinstance(leaf, jax.Array) else leaf for leaf in outputs[0]]
+        return jax.tree.unflatten(outputs[1], results)
 
     def evaluate(self, jaxpr: Any, *args: Any) -> list[Any]:
         jaxpr, constants = jaxprs.opened(jaxpr)

@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxq.contraction import is_explicit_matrix
 from jaxq.ops import dot
+from jaxq.rounding import at_least_float32
 from jaxq.sharding import compiler_sharded, resharded
 from jaxq.tracing.convolution import convolve
 from jaxq.tracing.policy import Policy
@@ -105,6 +106,7 @@ def _gather(policy: Policy, eqn: JaxprEqn, view: View, indices: jax.Array) -> An
     ids = jnp.clip(wanted, 0, min(shape[axis] - 1, jnp.iinfo(wanted.dtype).max))
     fills = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     others = [other for other in range(len(shape)) if other != axis]
+    picked: Any
     if len(shape) == 2:
         picked = _look_up(policy, view, axis, ids)
         if fills:
@@ -201,7 +203,7 @@ def _product(
 
     def run(x: jax.Array, view: View) -> jax.Array:
         # Kernels round their sums to x's dtype.
-        wide = x.astype(jnp.promote_types(x.dtype, result.dtype))
+        wide = x if x.dtype == result.dtype else x.astype(at_least_float32(result.dtype))
         return product(wide, view, matmul=matmul).astype(result.dtype)
 
     is_matrix = len(view.axes) == len(view.sizes) == 2 and view.update is None

@@ -187,7 +187,9 @@ class View:
             return jnp.expand_dims(jnp.moveaxis(full, stored, 0), stored)
 
         leaves = map(lift, jax.tree.leaves(view))
-        return jax.tree.structure(dataclasses.replace(entry, is_rows=False)).unflatten(leaves)
+        return jax.tree.unflatten(
+            jax.tree.structure(dataclasses.replace(entry, is_rows=False)), leaves
+        )
 
     def sharded(self, spec: Sequence[Any], counts: Sequence[int]) -> tuple["View", Any]:
         """A view that can be cut into `counts` along its axes, and its leaves' `PartitionSpec`s."""

@@ -64,6 +64,15 @@ def test_hard_operands():
         assert row_errors(rows, jaxq.quantize(weights, "int4")).max() < 0.02
 
 
+@pytest.mark.parametrize(
+    ("format", "group_size"), [("nf4", "channel"), ("uint2", 128), ("int4", 128), ("binary", 512)]
+)
+def test_errors_do_not_add_up_where_x_has_a_mean(format, group_size):
+    w = normal(2048, 150) * (normal(2048, 1) > 0)
+    q = jaxq.quantize(w - w.mean(0), format, group_size=group_size)
+    assert row_errors(np.abs(normal(70, 2048)) + 1, q).mean() < 0.02
+
+
 def test_a_row_does_not_depend_on_the_others():
     x, q = normal(70, 576), jaxq.quantize(normal(576, 150), "int4")
     x[30, ::29] = 100  # A row that is done again in float32.

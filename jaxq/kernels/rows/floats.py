@@ -1,5 +1,6 @@
 """A few rows on a CPU, in float32: each weight is decoded in a register, and multiplied there."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,13 +10,13 @@ import numpy as np
 from jax import lax
 
 from jaxq.formats import FloatFormat, Format
-from jaxq.grid import Grid, field_values
+from jaxq.grid import Grid, code_nearest_zero, field_values
 from jaxq.kernels.fields import Piece, aligned, centred_ladder, find_pieces, middle_field
 from jaxq.kernels.rows import blocks
 from jaxq.kernels.sums import STREAMS, add
 from jaxq.layout import Layout
 from jaxq.packing import resize
-from jaxq.rounding import as_bits, divide, from_bits
+from jaxq.rounding import as_bits, from_bits
 from jaxq.tensor import QuantizedTensor
 
 _EXPONENT_MASK, _TWO_TO_23 = 0x7F800000, 0x4B000000
@@ -37,14 +38,16 @@ class _Decoder(NamedTuple):
 
 def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     """`x @ q` in float32."""
-    layout, decoder = q.layout, _decoder(q.layout)
+    layout, format, decoder = q.layout, q.layout.format, _decoder(q.layout)
     together = min(len(x), 2)
     count = -(-len(x) // together)
     members = blocks.by_member(resize(x.astype(jnp.float32), count * together, 0), layout)
     # A power of two brings each block near 1, so that no multiplier underflows.
     steps = from_bits(as_bits(blocks.mean_magnitude(members)) & _EXPONENT_MASK)
     steps = jnp.clip(steps, 2.0**-126, 2.0**126)
-    inputs = decoder.prepare(members * (1 / steps)), add(list(members))[None], steps
+    # Another moves the range of the format's values into the scales, so that no sum overflows.
+    unit = 1.0 if format.ladder else 2.0 ** _exponent(format)
+    inputs = decoder.prepare(members * (1 / steps)) * (1 / unit), add(list(members))[None], steps
 
     def arrange(q: QuantizedTensor, *inputs: jax.Array) -> Any:
         rows = [jnp.split(blocks.for_loop(array, layout), together, -2) for array in inputs]
@@ -57,7 +60,8 @@ def float_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         return [part * step for part, step in zip((total.real, total.imag), steps, strict=False)]
 
     def term(run: list[Any], grid: Grid) -> jax.Array:
-        middle, base = _centre(layout.format, grid)
+        middle, base = _centre(format, grid)
+        grid = grid._replace(scale=grid.scale * unit)
         totals = map(add, zip(*(block_sums(middle, *block) for block in run), strict=True))
         sums = map(add, zip(*(block[2] for block in run), strict=True))
         pairs = zip(totals, sums, strict=True)
@@ -79,14 +83,18 @@ def _span(q: QuantizedTensor) -> int:
     return min((32 if short else 64) // q.layout.block_size, STREAMS)
 
 
+def _exponent(format: Format) -> int:
+    """That of the largest value, within the range where multipliers can take its inverse."""
+    return min(max(math.frexp(max(-format.min, format.max))[1], -64), 64)
+
+
 def _centre(format: Format, grid: Grid) -> tuple[Any, Any]:
-    """The field that sums are taken from, and its value. Little cancels if it is near zero."""
+    """The field that sums are taken from, and its value."""
     if format.ladder is None:
         return 0, 0
-    zero = grid.zero_point if grid.offset is None else -divide(grid.offset, grid.scale)
-    if format.bits < 8 or zero is None:
+    code = code_nearest_zero(grid, format) if format.bits == 8 else None
+    if code is None:
         return middle_field(format), centred_ladder(format)[0]
-    code = jnp.clip(jnp.round(zero), format.min, format.max)
     return (code - format.min).astype(jnp.int32), code
 
 

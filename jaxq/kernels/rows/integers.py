@@ -32,6 +32,13 @@ _INT16_MAX = (1 << 15) - 1
 _MOST_EXACT_BITS = 6
 
 
+def fits_rounded_rows(q: QuantizedTensor) -> bool:
+    """Under a scale that all columns share, codes may be too small for `_high_totals`."""
+    format = q.layout.format
+    wide_enough = format.bits <= _MOST_EXACT_BITS or q.grid.scale.shape[-1] == q.shape[-1]
+    return format.ladder is not None and wide_enough
+
+
 def rounded_rows(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     """`x @ q` in float32, with each block of x rounded to integers.
 

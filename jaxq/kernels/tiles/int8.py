@@ -15,7 +15,7 @@ from jax import lax
 from jaxq.kernels.loops import Index, cut, in_pieces, paste
 from jaxq.kernels.sums import add
 from jaxq.kernels.tiles import plain
-from jaxq.kernels.tiles.int8_weights import Int8Tile, group_factors, int8_tile
+from jaxq.kernels.tiles.int8_weights import Int8Tile, dither, group_factors, int8_tile
 from jaxq.kernels.tiles.outliers import Rounded, round_rows
 from jaxq.kernels.tiles.plain import Tiling
 from jaxq.rounding import TINY
@@ -38,8 +38,10 @@ def int8_tiles(x: jax.Array, q: QuantizedTensor, tiling: Tiling, fallback: Tilin
     by_place = 1 if factors is None else jnp.repeat(factors, layout.padded_group_size)[None]
 
     def round_piece(piece: jax.Array) -> tuple[Rounded, jax.Array]:
-        piece = plain.padded(piece, layout)
-        return round_rows(piece * by_place), piece.sum(1, keepdims=True)
+        """Also gives what multiplies a tile's offset, or else its dither."""
+        piece = plain.padded(piece, layout) * by_place
+        weights = 1 if factors is None else dither(piece.shape[1])[None]
+        return round_rows(piece), (piece * weights).sum(1, keepdims=True)
 
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
         rounded, sums = _map_rows(round_piece, x, row, rows)
@@ -50,8 +52,11 @@ def int8_tiles(x: jax.Array, q: QuantizedTensor, tiling: Tiling, fallback: Tilin
                 return plain.by_columns(x[row + chosen].astype(jnp.float32), columns, fallback)
 
             tile = int8_tile(q, factors, start, size)
-            product = _product(rounded, tile.codes) * tile.step
-            product = product if tile.offset is None else product + sums * tile.offset
+            product = _product(rounded, tile.codes)
+            if tile.offset is None:
+                product = (product - sums) * tile.step
+            else:
+                product = product * tile.step + sums * tile.offset
             product = _redo(product, _is_accurate(product, rounded, tile), in_float)
             return paste(out, product, row, start)
 

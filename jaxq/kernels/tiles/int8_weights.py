@@ -1,6 +1,7 @@
 """Some columns of any format as int8, with one step for each column."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -24,7 +25,7 @@ _FRACTION_BITS = 6
 
 
 class Int8Tile(NamedTuple):
-    """Weights as `codes * step`. Only a tile that was not rounded has an `offset` to add."""
+    """Weights as `codes * step + offset`, or if they were rounded `(codes - dither) * step`."""
 
     codes: jax.Array
     step: jax.Array
@@ -54,11 +55,24 @@ def int8_tile(q: QuantizedTensor, factors: jax.Array | None, start: Index, size:
 
     grid = _times(grid, 1 / factors)
     reach = fold_leading(jnp.maximum, lax.optimization_barrier(_reach(grid, format)))
-    step = jnp.maximum(reach[None] * np.float32(1 / INT8_MAX), TINY)
-    grid, decode = _times(grid, 1 / step), _round
+    step = reach[None] * np.float32(1 / (INT8_MAX - 0.5))
+    grid, decode = _times(grid, 1 / jnp.maximum(step, TINY)), _round
     if format.ladder is not None:
         grid, decode = _fixed_point(grid, format), _round_ladder
     return Int8Tile(unpack(grid, decode=functools.partial(decode, format=format)), step, None)
+
+
+def dither(depth: int) -> jax.Array:
+    """What is added to each line before it is rounded, in steps.
+
+    Equal codes of a group would otherwise err alike, and their errors add up where x has a mean.
+    """
+    return (_dither_bits(depth).astype(jnp.float32) + 0.5) / (1 << _FRACTION_BITS) - 0.5
+
+
+def _dither_bits(*shape: int) -> jax.Array:
+    line = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    return line * line * np.uint32(0x9E3779B1) >> 32 - _FRACTION_BITS
 
 
 def _reach(grid: Grid, format: Format) -> jax.Array:
@@ -73,14 +87,16 @@ def _times(grid: Grid, factor: jax.Array) -> Grid:
 
 
 def _round(fields: jax.Array, grid: Grid, format: Format) -> jax.Array:
-    return round_to_int8(apply_grid(field_values(fields, format), grid))
+    noise = dither(math.prod(fields.shape[:2])).reshape(*fields.shape[:2], 1)
+    return round_to_int8(apply_grid(field_values(fields, format), grid) + noise)
 
 
 def _fixed_point(grid: Grid, format: Format) -> Grid:
     """A grid in 16 bits for `_round_ladder`, which then fills twice as many lanes as `_round`."""
     base, rung = centred_ladder(format)
     scale = grid.scale * (rung << format.bits + _FRACTION_BITS)
-    offset = (apply_grid(jnp.float32(base), grid) + 0.5) * (1 << _FRACTION_BITS)
+    # The half makes up for the high half of a product, which rounds down.
+    offset = apply_grid(jnp.float32(base), grid) * (1 << _FRACTION_BITS) + 0.5
     return Grid(jnp.round(scale).astype(jnp.int16), None, jnp.round(offset).astype(jnp.int16))
 
 
@@ -88,4 +104,5 @@ def _round_ladder(fields: jax.Array, grid: Grid, format: Format) -> jax.Array:
     assert grid.offset is not None
     top = fields.astype(jnp.int16) - middle_field(format) << 16 - format.bits
     high = lax.mulhi(top, jnp.broadcast_to(grid.scale, top.shape))
-    return (high + grid.offset >> _FRACTION_BITS).astype(jnp.int8)
+    noise = _dither_bits(*fields.shape[:2], 1).astype(jnp.int16)
+    return (high + grid.offset + noise >> _FRACTION_BITS).astype(jnp.int8)
