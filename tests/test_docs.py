@@ -20,5 +20,7 @@ def pages_with_code():
 def test_examples_run(blocks):
     namespace = {}
     for block in blocks:
+        if flax := re.match(r"from flax import (\w+)", block):  # It lags behind the newest JAX.
+            pytest.importorskip(f"flax.{flax[1]}", exc_type=ImportError)
         exec(block, namespace)
     assert {"jaxq", "llm"} & namespace.keys(), "an example should show its imports"

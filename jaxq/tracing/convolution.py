@@ -1,4 +1,7 @@
-"""A convolution with a packed kernel: the product with patches of the input, or tile by tile."""
+"""A convolution with a packed kernel: the product of the input's patches with it.
+
+A small kernel over many places is one tile instead, which goes to the platform's convolution.
+"""
 
 import functools
 import itertools
@@ -18,7 +21,6 @@ from jaxq.tracing.view import NoRuleError, View
 _PATCH_BYTES = 8 << 20
 # With few output features, making the patches takes longer than multiplying them.
 _FEW_OUTPUTS = 256
-_FEWEST_PLACES = 64
 
 
 def convolve(
@@ -27,19 +29,13 @@ def convolve(
     """`lax.conv_general_dilated(x, view, **options)`, given the primitive's own options."""
     if options["batch_group_count"] != 1:
         raise NoRuleError("it has batch groups")
-    axis = options["dimension_numbers"].rhs_spec[0]
-    outputs = view.shape[axis]
-    places = jax.eval_shape(functools.partial(_native, options=options), x, view).size // outputs
-    # A tile of the kernel is then no larger than the patches would be.
-    tiles = -(-outputs // max(places, 1))
-    divisible = tiles == 1 or (options["feature_group_count"] == 1 and outputs % tiles == 0)
-    if must_round or outputs > _FEW_OUTPUTS or places < _FEWEST_PLACES or not divisible:
-        return _by_patches(x, view, options, matmul)
-    size = outputs // tiles
-    # Differentiating then keeps no tile.
-    native = jax.checkpoint(functools.partial(_native, options=options))
-    results = [native(x, view.slice(axis, start, size)) for start in range(0, outputs, size)]
-    return jnp.concatenate(results, options["dimension_numbers"].out_spec[1])
+    outputs = view.shape[options["dimension_numbers"].rhs_spec[0]]
+    native = functools.partial(_native, options=options)
+    places = jax.eval_shape(native, x, view).size // outputs
+    # With as many places as outputs, the kernel in floats is smaller than the patches would be.
+    if outputs <= min(places, _FEW_OUTPUTS) and not must_round:
+        return jax.checkpoint(native)(x, view)  # Differentiating then keeps no floats.
+    return _by_patches(x, view, options, matmul)
 
 
 def _native(x: jax.Array, tile: View, options: Mapping[str, Any]) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Models as each framework's users write them. The recipes are those of docs/models.md."""
+"""Models as each framework's users write them."""
 
 import functools
 

@@ -17,6 +17,7 @@ from jaxq.formats import Format
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.kernels.fields import middle_field, split_blocks
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
+from jaxq.kernels.sums import add, largest_divisor
 from jaxq.layout import Layout
 from jaxq.packing import split_axis
 from jaxq.tensor import QuantizedTensor, plain_grid
@@ -78,9 +79,9 @@ def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
         )
 
     whole = (blocks - 1) // count
-    add = jax.checkpoint(lambda index, total: total + product(index * count, count))
+    step = jax.checkpoint(lambda index, total: total + product(index * count, count))
     last = product(whole * count, blocks - whole * count)
-    return lax.fori_loop(0, whole, add, last).astype(result_dtype(x.dtype))
+    return lax.fori_loop(0, whole, step, last).astype(result_dtype(x.dtype))
 
 
 def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
@@ -92,10 +93,11 @@ def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array
         piece = widened(cut(x, row, rows, 0))
 
         def fill_tile(out: jax.Array, start: Index, count: int) -> jax.Array:
-            tile = _blocks(q, start, count, decoder(x.dtype, layout.format))
-            # The library's dot is slow on two or three rows, and quick on one.
-            runs = list(piece[:, None]) if rows < 4 else [piece]
-            product = jnp.concatenate([multiply(jnp.inner, tile, run, tiling).T for run in runs])
+            if rows < 3 and x.dtype != jnp.int8:
+                product = jnp.stack([_folded(one, q, start, count) for one in piece])
+            else:
+                tile = _blocks(q, start, count, decoder(x.dtype, layout.format))
+                product = _inner(tile, piece, tiling).T
             return paste(out, product, row, start * block)
 
         return in_pieces(fill_tile, out, blocks, max(tiling.size // block, 1))
@@ -172,14 +174,41 @@ def column_tile(
 
 def _blocks(q: QuantizedTensor, start: Index, count: int, decode: Decode) -> jax.Array:
     """A tile of `count` blocks, in the stored orientation."""
+    words, grid = _cut_blocks(q, start, count)
+    tile = own_loop(lambda words, grid: decode(_unpack(words, q.layout), grid), words, grid)
+    return tile.reshape(-1, words.shape[-1])
+
+
+def _inner(tile: jax.Array, x: jax.Array, tiling: Tiling) -> jax.Array:
+    if len(x) > 32 or len(tile) % 2:
+        return multiply(jnp.inner, tile, x, tiling)
+    # As a batch of two, each thread reads the half that it wrote.
+    halves = tile.reshape(2, -1, tile.shape[1])
+    return multiply(jnp.matmul, halves, jnp.stack([x.T] * 2), tiling).reshape(len(tile), -1)
+
+
+def _folded(row: jax.Array, q: QuantizedTensor, start: Index, count: int) -> jax.Array:
+    """`_blocks` times one row. Runs of columns are added as they are unpacked, and never stored."""
+    layout, runs = q.layout, largest_divisor(len(row), 8)
+    decode, size = decoder(row.dtype, layout.format), len(row) // runs
+
+    def partial_sums(words: jax.Array, grid: Grid, row: jax.Array) -> jax.Array:
+        def term(first: int) -> jax.Array:
+            own = jax.tree.map(lambda a: cut(a, first, size, -1), (words, grid, row[None, None]))
+            return decode(_unpack(own[0], layout), own[1]) * own[2]
+
+        return add([term(first) for first in range(0, len(row), size)])
+
+    return own_loop(partial_sums, *_cut_blocks(q, start, count), row).sum(-1).ravel()
+
+
+def _cut_blocks(q: QuantizedTensor, start: Index, count: int) -> tuple[jax.Array, Grid]:
     layout, width = q.layout, q.words.shape[-1]
     words = cut(q.words.reshape(layout.blocks, -1, width), start, count, 0)
     groups = (start + jnp.arange(count)) // layout.group_blocks
     # Tied to the loop's index, or XLA would decode all the scales ahead of the loop.
     q, groups = lax.optimization_barrier((q, groups))
-    grid = jax.tree.map(lambda part: part[groups, None], plain_grid(q))
-    tile = own_loop(lambda words, grid: decode(_unpack(words, layout), grid), words, grid)
-    return tile.reshape(-1, width)
+    return words, jax.tree.map(lambda part: part[groups, None], plain_grid(q))
 
 
 def _unpack(words: jax.Array, layout: Layout) -> jax.Array:
