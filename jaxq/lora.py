@@ -29,9 +29,9 @@ def init(params: Any, rules: Mapping[str, int | None], *, key: jax.Array) -> Ada
     """
     paths, leaves, _ = flatten_with_paths(params, is_weight)
     matrices = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if _is_matrix(leaf)}
-    ranks, adapters = match_rules(rules, list(matrices)), {}
+    patterns, adapters = match_rules(rules, list(matrices)), {}
     for index, (path, weight) in enumerate(matrices.items()):
-        if (rank := ranks.get(path)) is None:
+        if path not in patterns or (rank := rules[patterns[path]]) is None:
             continue
         if checks.integer(rank, f"the rank for {path}") < 1:
             raise ValueError(

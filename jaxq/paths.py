@@ -1,13 +1,12 @@
 """Naming the leaves of a tree, and matching rules to the names."""
 
+import contextlib
 import difflib
 import fnmatch
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
-
-Value = TypeVar("Value")
 
 # Flax keeps each array in a box, under one of these attributes.
 _BOXED = (jax.tree_util.GetAttrKey("value"), jax.tree_util.GetAttrKey("raw_value"))
@@ -26,12 +25,12 @@ def flatten_with_paths(
     return [name(keys) for keys, _ in pairs], [leaf for _, leaf in pairs], structure
 
 
-def match_rules(rules: Mapping[str, Value], paths: Sequence[str]) -> dict[str, Value]:
-    """The first rule's value for each path that one matches. A rule that matches none raises."""
+def match_rules(rules: Mapping[str, Any], paths: Sequence[str]) -> dict[str, str]:
+    """The first pattern that matches each path, if any. A rule that matches none raises."""
     if not isinstance(rules, Mapping):
         raise TypeError(f"rules is a {type(rules).__name__}; pass a dict, as in {{'*kernel': ...}}")
-    matched: dict[str, Value] = {}
-    for pattern, value in rules.items():
+    matched: dict[str, str] = {}
+    for pattern in rules:
         hits = [path for path in paths if fnmatch.fnmatchcase(path, pattern)]
         if not hits:
             near = difflib.get_close_matches(pattern.strip("*"), paths, n=3, cutoff=0)
@@ -39,5 +38,15 @@ def match_rules(rules: Mapping[str, Value], paths: Sequence[str]) -> dict[str, V
                 f"rule {pattern!r} matches no weight; it must match a whole path, with * for any "
                 f"text, and the nearest paths are {', '.join(near)}"
             )
-        matched = dict.fromkeys(hits, value) | matched
+        matched = dict.fromkeys(hits, pattern) | matched
     return matched
+
+
+@contextlib.contextmanager
+def naming(what: str) -> Iterator[None]:
+    """Say which leaf or rule an error about bad input belongs to."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{what}: {error}") from error

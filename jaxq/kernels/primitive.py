@@ -40,7 +40,10 @@ def _compute(x: jax.Array, *leaves: jax.Array, structure: Any, **options: Any) -
     rows = x.reshape(*stack, math.prod(x.shape[len(stack) : -1]), depth)
     if stack:
         flat = jax.tree.map(lambda a: lax.collapse(a, 0, len(stack)), (rows, q))
-        product = lax.map(lambda pair: kernel(*pair), flat)
+        if options.get("devices", 1) > 1:  # A loop would gather a stack that is split.
+            product = jax.vmap(kernel)(*flat)
+        else:
+            product = lax.map(lambda pair: kernel(*pair), flat)
     else:
         product = kernel(rows, q)
     return product.reshape(*x.shape[:-1], columns)

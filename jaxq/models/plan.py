@@ -1,25 +1,22 @@
 """Deciding how each weight of a model is quantized, and then doing it."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxq.formats import FormatLike, get_format
 from jaxq.models import reasons
+from jaxq.models.selection import Options, Rules, select
 from jaxq.models.usage import find_usage
-from jaxq.paths import flatten_with_paths, match_rules
+from jaxq.paths import flatten_with_paths, naming
 from jaxq.quantization.fake import fake_quantize
 from jaxq.quantization.from_floats import quantize
 from jaxq.tracing.wrapping import is_weight
 
-Options = Mapping[str, Any]
-Rules = Mapping[str, FormatLike | Options | None]
 Scales = Mapping[str, Mapping[str, jax.Array]]
 
 
@@ -81,7 +78,7 @@ class ModelPlan:
                     "rounding": "stochastic",
                     "key": jax.random.fold_in(key, index),
                 }
-            with _naming(path):
+            with naming(path):
                 results[path] = function(results[path], **options)
         pairs = zip(paths, leaves, strict=True)
         return structure.unflatten(
@@ -101,7 +98,7 @@ def plan_model(
     """Decide what `quantize_model` would do with the same arguments, without doing it."""
     paths, leaves, structure = flatten_with_paths(params, is_weight)
     default = None if format is None else {"format": get_format(format)}
-    wanted, why, ties = _by_rules(paths, leaves, rules or {}, default, options)
+    wanted, why, ties = select(paths, leaves, rules or {}, default, options)
     names = [first if (first := ties.get(path, path)) in wanted else None for path in paths]
     # Tensors that are quantized already must be seen through too.
     names = [path if is_weight(x) else n for path, x, n in zip(paths, leaves, names, strict=True)]
@@ -114,7 +111,7 @@ def plan_model(
             why[path] = "unused" if use is None else f"no rule for {use}"
             continue
         planned[path] = {"axis": axis, **own}
-        with _naming(path):
+        with naming(path):
             shaped[path] = _shaped(arrays[path], planned[path])
         if shaped[path].nbytes >= arrays[path].size * arrays[path].dtype.itemsize:
             why[path] = "its contracted axis is too short to save memory"
@@ -156,69 +153,23 @@ def quantize_model(
     return plan.quantize(params)
 
 
-def quantize_tree(params: Any, rules: Rules | FormatLike, *, axis: int, **options: Any) -> Any:
+def quantize_tree(
+    params: Any, rules: Rules | FormatLike, *, axis: int | None = None, **options: Any
+) -> Any:
     """Quantize the float matrices that `rules` match, along `axis` unless a rule names another.
 
     `rules` and `options` are as in `quantize_model`. A format alone stands for `{"*": format}`.
     """
     paths, leaves, _ = flatten_with_paths(params, is_weight)
     rules = rules if isinstance(rules, Mapping) else {"*": rules}
-    plan = ModelPlan(*_by_rules(paths, leaves, rules, None, {"axis": axis, **options}))
+    plan = ModelPlan(*select(paths, leaves, rules, None, {"axis": axis, **options}))
+    for path, own in plan.options.items():
+        if own["axis"] is None:
+            raise TypeError(
+                f"{path} has no axis to group along; pass axis=-2 for [in, out] weights or axis=-1 "
+                "for [out, in], or use quantize_model, which finds it"
+            )
     return plan.quantize(params)
-
-
-def _by_rules(
-    paths: list[str], leaves: list[Any], rules: Rules, default: Options | None, options: Options
-) -> tuple[dict[str, Options], dict[str, str], dict[str, str]]:
-    """The three parts of a `ModelPlan`, as far as the rules and the leaves alone decide them."""
-    if len(set(paths)) < len(paths):
-        twice = next(path for path in paths if paths.count(path) > 1)
-        raise ValueError(f"two leaves of params have the path {twice}; rename a key")
-    shared: dict[int, list[str]] = {}
-    for path, leaf in zip(paths, leaves, strict=True):
-        shared.setdefault(id(leaf), []).append(path)
-    parsed = (
-        {
-            pattern: (rank, _parse(pattern, rules[pattern], default))
-            for rank, pattern in enumerate(rules)
-        }
-        if isinstance(rules, Mapping)
-        else rules
-    )
-    matched = match_rules(parsed, paths)
-    wanted: dict[str, Options] = {}
-    why, ties = {}, {}
-    for path, leaf in zip(paths, leaves, strict=True):
-        first, *others = shared[id(leaf)]
-        if path != first:
-            ties[path] = first
-            continue
-        # A shared array follows the earliest rule that matches any of its paths.
-        hits = sorted(
-            (matched[p] for p in (first, *others) if p in matched), key=lambda hit: hit[0]
-        )
-        own = hits[0][1] if hits else default
-        if not isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-            continue
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            why[path] = "not a float array"
-        elif leaf.ndim < 2:
-            why[path] = "a vector or a scalar, as biases and norms are"
-        elif own is None:
-            why[path] = "a rule keeps it in float" if hits else "no rule gives it a format"
-        else:
-            wanted[path] = {**options, **own}
-    return wanted, why, ties
-
-
-def _parse(pattern: str, rule: Any, default: Options | None) -> Options | None:
-    if rule is None:
-        return None
-    options = {**(default or {}), **(rule if isinstance(rule, Mapping) else {"format": rule})}
-    if "format" not in options:
-        raise ValueError(f"rule {pattern!r} has no 'format'; add one, as in {{'format': 'int4'}}")
-    with _naming(f"rule {pattern!r}"):
-        return {**options, "format": get_format(options["format"])}
 
 
 def _shaped(weight: Any, options: Options) -> Any:
@@ -231,12 +182,3 @@ def _pinned(weight: Any, options: Options) -> Options:
     size = options.get("group_size") or _shaped(weight, options).group_size
     kept = {name: value for name, value in options.items() if name not in ("fit", "percentile")}
     return {**kept, "group_size": size}
-
-
-@contextlib.contextmanager
-def _naming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{what}: {error}") from error

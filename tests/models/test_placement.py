@@ -91,6 +91,13 @@ def test_a_wrapped_model_on_a_mesh(axis_type):
         assert_nothing_is_gathered(apply, placed, x)
 
 
+def test_a_stack_split_between_devices():
+    q, x = jaxq.quantize(normal(4, 64, 32), "int4"), normal(4, 3, 64)
+    placed = jaxq.shard((x, q), NamedSharding(mesh_of(AxisType.Auto), P("model")))
+    np.testing.assert_allclose(jaxq.dot(*placed), x @ np.asarray(jaxq.dequantize(q)), atol=1e-5)
+    assert_nothing_is_gathered(jaxq.dot, *placed)
+
+
 def test_in_shardings_alone_gather_nothing():
     q, mesh = model()["up"], mesh_of(AxisType.Auto, (1, 8))
     dot = jax.jit(

@@ -105,6 +105,8 @@ def test_quantize_tree(params):
     )
     assert (q["head"].axis, q["layers"]["w"].axis) == (-1, -2)
     assert sum(map(is_tensor, jax.tree.leaves(q, is_tensor))) == 3
+    with pytest.raises(TypeError, match="out has no axis"):
+        jaxq.quantize_tree(params, {"out": "int4"})
 
 
 @pytest.mark.parametrize(
