@@ -2,6 +2,8 @@
 
 from jaxq import lora
 from jaxq.encoding import decode, encode
+from jaxq.files.loading import load
+from jaxq.files.native import save
 from jaxq.formats import BlockFormat, FloatFormat, IntFormat, TableFormat, get_format
 from jaxq.models.calibration import calibrate
 from jaxq.models.placement import shard
@@ -32,6 +34,7 @@ __all__ = [
     "fake_quantize",
     "from_codes",
     "get_format",
+    "load",
     "lora",
     "pack",
     "plan_model",
@@ -40,6 +43,7 @@ __all__ = [
     "quantize_tree",
     "ragged_dot",
     "report",
+    "save",
     "shard",
     "unpack",
     "wrap",

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from jaxq.llm.files import read_json
+from jaxq.files.folders import read_json
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import jaxq
-from jaxq.llm.checkpoint import INDEX_FILE, Checkpoint, shard_names
+from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, shard_names
+from jaxq.files.folders import ModelFiles
+from jaxq.llm.checkpoint import Checkpoint
 from jaxq.llm.config import CONFIG_FILE, GENERATION_FILE, read_config
 from jaxq.llm.decoder import Activations, Decoder
-from jaxq.llm.files import ModelFiles
 from jaxq.llm.generation import Tokens, greedy_tokens, sequence_logits
 from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxq.llm.weights import Matrix, Weights, read_weights
@@ -160,9 +161,9 @@ def load(
     jax.eval_shape(lambda: convert(jnp.ones((256, 256), jnp.float32)))
 
     files = ModelFiles(source)
-    files.fetch(CONFIG_FILE, GENERATION_FILE, INDEX_FILE)
+    files.fetch(CONFIG_FILE, GENERATION_FILE, SINGLE_FILE + INDEX_SUFFIX)
     config = read_config(files.folder)  # Refuses an unsupported model before the large download.
-    files.fetch(TOKENIZER_FILE, *shard_names(files.folder))
+    files.fetch(TOKENIZER_FILE, *shard_names(files.folder / SINGLE_FILE))
     tokenizer_file = files.folder / TOKENIZER_FILE
     tokenizer = Tokenizer(tokenizer_file) if tokenizer_file.is_file() else None
     weights = read_weights(Checkpoint(files.folder), config, convert)

@@ -4,15 +4,15 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxq.llm.extra import require
-from jaxq.llm.files import read_json
+from jaxq.extras import require
+from jaxq.files.folders import read_json
 
 TOKENIZER_FILE = "tokenizer.json"
 
 
 class Tokenizer:
     def __init__(self, path: Path) -> None:
-        tokenizers = require("tokenizers")
+        tokenizers = require("tokenizers", "llm")
         # Padding or truncation left over from training would silently change a prompt.
         fields = read_json(path) | {"padding": None, "truncation": None}
         try:

@@ -38,7 +38,7 @@ def test_redundant_tensors_are_dropped(make_llama):
             np.ones((64, 96), np.float32),
             r"shape \(64, 96\), but config.json implies \(96, 64\)",
         ),
-        (UP, np.ones((96, 64), np.int8), "dtype I8"),
+        (UP, np.ones((96, 64), np.int8), "dtype int8"),
         (UP, np.full((96, 64), np.nan, np.float32), "NaN"),
         ("model.layers.0.self_attn.q_proj.bias", np.ones(64, np.float32), "no place"),
     ],

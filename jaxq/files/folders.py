@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxq.llm.extra import require
+from jaxq.extras import require
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -39,7 +39,7 @@ class ModelFiles:
         """Downloads those of the named files that the hub has. A local folder needs nothing."""
         if self._hub_id is None:
             return
-        hub = require("huggingface_hub")
+        hub = require("huggingface_hub", "files")
         patterns = [glob.escape(name) for name in names]
         try:
             folder = hub.snapshot_download(
@@ -58,8 +58,8 @@ class ModelFiles:
 def existing(path: Path) -> Path:
     if not path.is_file():
         raise FileNotFoundError(
-            f"{path} is missing; a model needs config.json, and model.safetensors or all the "
-            "shards that model.safetensors.index.json lists"
+            f"{path} is missing; check the name, and that config.json and every shard that an "
+            "index lists are in the model's folder"
         )
     return path
 
@@ -67,7 +67,7 @@ def existing(path: Path) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(existing(path).read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); fix or replace it") from error
     if not isinstance(fields, dict):
         raise ValueError(f"{path} does not hold a JSON object; fix or replace it")

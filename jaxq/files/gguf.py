@@ -1,0 +1,96 @@
+"""Reading GGUF files, whole or split."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jaxq.extras import require
+from jaxq.files.ggml_blocks import BLOCK_TYPES, from_blocks
+from jaxq.files.problems import check_is_weights, check_scales, reading
+from jaxq.files.progress import progress
+
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_DEEPEST = 8
+
+
+def read_gguf(path: Path, place: Callable[[str, Any], Any]) -> dict[str, Any]:
+    found = {}
+    parts = _parts(path)
+    for part in parts:
+        reader = _open(part)
+        if (count := reader.get_field("split.count")) and count.contents() > len(parts):
+            raise ValueError(
+                f"{part} is one of {count.contents()} parts; name them as llama.cpp does, "
+                "as in model-00001-of-00002.gguf"
+            )
+        for tensor in reader.tensors:
+            if tensor.name in found:
+                raise ValueError(f"{part} repeats tensor {tensor.name!r}; use parts of one split")
+            found[tensor.name] = part, tensor
+    tensors = {}
+    for name, (part, tensor) in progress(list(found.items()), path):
+        with reading(part, name):
+            tensors[name] = place(name, _convert(part, tensor))
+    return tensors
+
+
+def _parts(path: Path) -> list[Path]:
+    if not (split := _SPLIT.fullmatch(path.name)):
+        return [path]
+    stem, count = split.groups()
+    parts = [path.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
+    for part in parts:
+        if not part.is_file():
+            raise FileNotFoundError(f"{part} is missing; put all {int(count)} parts in one folder")
+    return parts
+
+
+def _open(path: Path) -> Any:
+    gguf = require("gguf", "files")
+
+    class Reader(gguf.GGUFReader):  # type: ignore[misc,name-defined]
+        """The package's reader follows any count in the header, far past the end of the file."""
+
+        depth = 0
+
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
+                raise ValueError("its header claims more than it holds; download it again")
+            return super()._get(offset, dtype, count, override_order)
+
+        def _get_field_parts(self, offset: int, kind: int) -> Any:
+            if kind == gguf.GGUFValueType.ARRAY:
+                self._get(offset + 12, np.uint8, self._get(offset + 4, np.uint64)[0])
+            if self.depth > _DEEPEST:
+                raise ValueError(f"its header nests over {_DEEPEST} deep; download it again")
+            self.depth += 1
+            parts = super()._get_field_parts(offset, kind)
+            self.depth -= 1
+            return parts
+
+    check_is_weights(path)
+    with reading(path):
+        reader = Reader(path)
+        if reader.byte_order == "S":
+            raise ValueError("it is big-endian; convert it with gguf-convert-endian")
+        return reader
+
+
+def _convert(path: Path, tensor: Any) -> Any:
+    kind, like = tensor.tensor_type.name, tensor.data
+    if like.dtype == np.uint8 and kind not in (*BLOCK_TYPES, "BF16"):
+        raise ValueError(
+            f"its type {kind} is not supported; requantize it to one of {', '.join(BLOCK_TYPES)}"
+        )
+    # Pages that were read through the reader's map would stay in memory until the end.
+    data = np.fromfile(path, like.dtype, like.size, offset=tensor.data_offset).reshape(like.shape)
+    if kind not in BLOCK_TYPES:
+        return data.view(ml_dtypes.bfloat16) if kind == "BF16" else data
+    q = from_blocks(jax.device_put(data), kind)
+    check_scales(q)
+    return q

@@ -1,0 +1,86 @@
+"""`load`: telling what kind of file a source is, and placing its tensors."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, Container, index_of, shard_names
+from jaxq.files.folders import ModelFiles, existing, read_json
+from jaxq.files.gguf import read_gguf
+from jaxq.files.native import METADATA_KEY, read_native
+from jaxq.files.problems import reading
+from jaxq.files.progress import progress
+from jaxq.models.placement import shard
+from jaxq.tensor import QuantizedTensor
+
+Placement = Sharding | Callable[[str], Sharding | None] | None
+
+_CONFIG_FILE = "config.json"
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    like: Any = None,
+    flat: bool = False,
+    sharding: Placement = None,
+) -> Any:
+    """Read a tree that `save` wrote, or another tool's file as a dict from names to tensors.
+
+    Args:
+        source: A safetensors or GGUF file, a model's folder, or a hub id.
+        like: A tree of the saved structure, quantized or not, if that has nodes other than dicts,
+            lists and tuples.
+        flat: Give a dict from `/`-joined paths to leaves, whatever the structure.
+        sharding: Where each tensor goes as soon as it is read: a sharding as in `shard`, or a
+            function from the tensor's path to one.
+    """
+    if like is not None and flat:
+        raise ValueError("like and flat both name the result's structure; pass only one")
+
+    def place(name: str, leaf: Any) -> Any:
+        if not isinstance(leaf, QuantizedTensor | jax.Array | np.ndarray):
+            return leaf
+        if isinstance(leaf, np.ndarray) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+            return leaf  # JAX would narrow it.
+        return shard(leaf, sharding(name) if callable(sharding) else sharding)
+
+    path = _locate(source)
+    container = None if path.suffix == ".gguf" else Container(path)
+    if container and METADATA_KEY in container.metadata:
+        return read_native(container, like, flat, place)
+    if like is not None:
+        raise ValueError(f"{path} was not written by jaxq.save, and has no tree; leave like out")
+    return _read_plain(container, place) if container else read_gguf(existing(path), place)
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    """The file that stands for `source`, fetched from the hub if need be."""
+    path = Path(source).expanduser()
+    path = path.with_name(path.name.removesuffix(INDEX_SUFFIX)) if path.name else path
+    named_as_file = path.suffix in (".safetensors", ".gguf") and not path.is_dir()
+    if named_as_file or path.is_file() or (path.name and index_of(path).is_file()):
+        return path
+    files = ModelFiles(source)
+    files.fetch(_CONFIG_FILE, SINGLE_FILE + INDEX_SUFFIX)
+    files.fetch(*shard_names(files.folder / SINGLE_FILE))
+    return files.folder / SINGLE_FILE
+
+
+def _read_plain(container: Container, place: Callable[[str, Any], Any]) -> dict[str, Any]:
+    config = container.path.with_name(_CONFIG_FILE)
+    if config.is_file() and read_json(config).keys() & {"quantization_config", "quantization"}:
+        raise ValueError(
+            f"{config} describes a quantized checkpoint of another library, which jaxq cannot "
+            "read; use a GGUF file of the model, or its float weights"
+        )
+    tensors = {}
+    for name in progress(list(container.paths), container.path):
+        with reading(container.paths[name], name):
+            tensors[name] = place(name, container.read(name))
+    return tensors

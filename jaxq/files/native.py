@@ -1,0 +1,169 @@
+"""jaxq's own files: safetensors, with a versioned description of the tree in their metadata."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq import checks
+from jaxq.files import outlines
+from jaxq.files.container import Container
+from jaxq.files.problems import check_scales, reading
+from jaxq.files.progress import progress
+from jaxq.files.stored_tensor import from_stored, named_dtype, to_stored
+from jaxq.files.writing import write_checkpoint
+from jaxq.paths import flatten_with_paths, naming
+from jaxq.tensor import QuantizedTensor
+
+METADATA_KEY = "jaxq"
+VERSION = 1
+
+# Other types are written as their bytes, along a new last axis.
+_NATIVE_DTYPES = {"bool", "bfloat16", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+_Place = Callable[[str, Any], Any]
+
+
+def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = 5 * 10**9) -> None:
+    """Write a tree of quantized tensors, arrays and Python scalars to a safetensors file.
+
+    An array that stands in several places is stored once. A failure leaves an earlier file whole.
+
+    Args:
+        shard_bytes: A tree larger than this is written as shards, with `<path>.index.json`.
+    """
+    target = Path(path).expanduser()
+    if target.is_dir() or not target.parent.is_dir():
+        raise OSError(f"cannot save to {target}; name a file in a folder that exists")
+    if target.suffix in (".gguf", ".onnx", ".json"):
+        raise ValueError(f"{target} would hold safetensors; end its name in .safetensors")
+    if checks.integer(shard_bytes, "shard_bytes") < 1:
+        raise ValueError(f"shard_bytes={shard_bytes} is below 1; use a size such as 5 * 10**9")
+    paths, leaves, structure = flatten_with_paths(tree, is_tensor)
+    entries: list[dict[str, Any]] = []
+    description = {"version": VERSION, "tree": outlines.describe(structure), "leaves": entries}
+    names: set[str] = {"__metadata__"}
+
+    def arrays() -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
+        first: dict[int, int] = {}
+        for index, (where, leaf) in enumerate(zip(paths, leaves, strict=True)):
+            if _is_array(leaf) and first.setdefault(id(leaf), index) != index:
+                entries.append({"path": where, "same_as": first[id(leaf)]})
+                continue
+            with naming(where or "tree"):
+                entry, parts = _to_entry(leaf)
+            entries.append({"path": where, **entry, "arrays": {}})
+            for part, array in parts.items():
+                name = ".".join(filter(None, [where, part])) or "array"
+                while name in names:
+                    name += "_"
+                names.add(name)
+                entries[-1]["arrays"][part] = {"name": name, "dtype": array.dtype.name}
+                yield name, _writable(np.asarray(array))
+
+    def metadata() -> dict[str, str]:
+        return {METADATA_KEY: json.dumps(description, separators=(",", ":"))}
+
+    write_checkpoint(target, arrays(), metadata, shard_bytes)
+
+
+def read_native(container: Container, like: Any, flat: bool, place: _Place) -> Any:
+    with reading(container.path):
+        description = outlines.parse(container.metadata[METADATA_KEY])
+        if (version := description["version"]) != VERSION or version is True:
+            raise ValueError(
+                f"it has format version {version!r}, and this jaxq reads up to {VERSION}; "
+                "upgrade jaxq"
+            )
+        entries = description["leaves"]
+        paths = [str(entry["path"]) for entry in entries]
+        if not flat:
+            structure, defaults = outlines.structure_for(
+                description["tree"], paths, like, is_tensor
+            )
+
+    leaves: list[Any] = []
+    for where, entry in progress(list(zip(paths, entries, strict=True)), container.path):
+        with reading(container.path, where):
+            if "same_as" in entry:
+                leaves.append(leaves[range(len(leaves)).index(entry["same_as"])])
+            elif "omitted" not in entry:
+                leaves.append(place(where, _from_entry(entry, container)))
+            elif flat or like is not None:
+                leaves.append(None if flat else defaults[len(leaves)])
+            else:
+                raise ValueError(f"it was a {entry['omitted']}, which is not saved; pass like=")
+            if not flat and like is not None:
+                _check_shape(leaves[-1], defaults[len(leaves) - 1])
+    return dict(zip(paths, leaves, strict=True)) if flat else structure.unflatten(leaves)
+
+
+def is_tensor(leaf: object) -> bool:
+    return isinstance(leaf, QuantizedTensor)
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, QuantizedTensor | jax.Array | np.ndarray | np.generic)
+
+
+def _to_entry(leaf: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not checks.is_concrete(*jax.tree.leaves(leaf)):
+        raise TypeError("it is traced; call save outside of jit")
+    if isinstance(leaf, QuantizedTensor):
+        leaf.check_leaves()
+        check_scales(leaf)
+        fields, arrays = to_stored(leaf)
+        return {"tensor": fields}, arrays
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return {"key": str(jax.random.key_impl(leaf))}, {"": jax.random.key_data(leaf)}
+    if _is_array(leaf):
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        named_dtype(array.dtype.name)
+        return {}, {"": array}
+    if type(leaf) in (bool, int, float, str):
+        return {"value": leaf}, {}
+    if not callable(leaf):
+        raise TypeError(f"a {type(leaf).__name__} cannot be saved; use an array, a number or a str")
+    return {"omitted": "function"}, {}  # Modules hold their activations, which `like` supplies.
+
+
+def _from_entry(entry: dict[str, Any], container: Container) -> Any:
+    if "value" in entry:
+        return entry["value"]
+    arrays = {
+        part: _restored(container.read(each["name"]), named_dtype(each["dtype"]))
+        for part, each in entry["arrays"].items()
+    }
+    if "tensor" in entry:
+        q = from_stored(entry["tensor"], jax.device_put(arrays))
+        check_scales(q)
+        return q
+    if "key" in entry:
+        return jax.random.wrap_key_data(arrays[""], impl=str(entry["key"]))
+    return arrays[""]
+
+
+def _writable(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    array = array.astype(array.dtype.name, order="C", copy=False)  # In this machine's byte order.
+    return array if array.dtype.name in _NATIVE_DTYPES else array[..., None].view(np.uint8)
+
+
+def _restored(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    if dtype.name not in _NATIVE_DTYPES and array.dtype == np.uint8:
+        return array.view(dtype).squeeze(-1)
+    if array.dtype != dtype:
+        raise ValueError(f"it holds {array.dtype}, but is described as {dtype}; save it again")
+    return array
+
+
+def _check_shape(leaf: Any, wanted: Any) -> None:
+    if hasattr(leaf, "shape") and leaf.shape != getattr(wanted, "shape", leaf.shape):
+        raise ValueError(
+            f"it has shape {leaf.shape}, but like has {wanted.shape}; pass the model that was saved"
+        )
