@@ -145,7 +145,7 @@ def _from_entry(entry: dict[str, Any], container: Container) -> Any:
         check_scales(q)
         return q
     if "key" in entry:
-        return jax.random.wrap_key_data(arrays[""], impl=str(entry["key"]))
+        return jax.random.wrap_key_data(jnp.asarray(arrays[""]), impl=str(entry["key"]))
     return arrays[""]
 
 

@@ -35,8 +35,8 @@ _LONGEST_EXCESS = 1 << 16
 def to_stored(q: QuantizedTensor) -> tuple[dict[str, Any], dict[str, jax.Array]]:
     """The description, and the arrays by the last part of their names."""
     layout, scaling, grid, above = q.layout, q.scaling, q.grid, q.super_grid
-    if scaling.format is not None:
-        scale, offset = scaling.codes(grid, above)
+    scale, offset = scaling.codes(grid, above)
+    if scale is not None:
         grid = grid._replace(scale=scale, offset=offset)
     parts = (*grid, *((above.scale, above.offset) if above else (None, None)))
     arrays = {name: part for name, part in zip(_PARTS, parts, strict=True) if part is not None}
