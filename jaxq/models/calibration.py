@@ -12,10 +12,9 @@ import numpy as np
 
 from jaxq import checks
 from jaxq.models.usage import watch
-from jaxq.paths import flatten_with_paths
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.view import View
-from jaxq.tracing.wrapping import is_weight, jit_arrays
+from jaxq.tracing.wrapping import flatten_arguments, is_weight, jit_arrays
 
 Method = Literal["minmax", "percentile"]
 
@@ -79,7 +78,8 @@ def calibrate(
     """
     checks.choice(method, "method", get_args(Method))
     checks.percentile(percentile)
-    paths, leaves, structure = flatten_with_paths(params, is_weight)
+    paths, leaves, _ = flatten_arguments((params,), {})
+    structure = jax.tree.structure(params, is_weight)
     names = [path if _is_matrix(leaf) else None for path, leaf in zip(paths, leaves, strict=True)]
     recorder = _Recorder(on_dequantize="allow", histograms=method == "percentile")
     run = jit_arrays(lambda leaves, args: watch(apply, structure, leaves, names, args, recorder))

@@ -6,6 +6,7 @@ A rule gets the policy, the equation and its operands, of which one or more is a
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -81,7 +82,9 @@ def _dynamic_slice(policy: Policy, eqn: JaxprEqn, view: View, *starts: Any) -> A
 def _split(policy: Policy, eqn: JaxprEqn, view: View) -> list[View]:
     axis, sizes = eqn.params["axis"], [int(size) for size in eqn.params["sizes"]]
     starts = itertools.accumulate(sizes, initial=0)
-    return [view.slice(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+    parts = [view.slice(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+    # Together they are the whole view, so they are no look-up.
+    return [dataclasses.replace(part, is_rows=view.is_rows) for part in parts]
 
 
 def _unstack(policy: Policy, eqn: JaxprEqn, view: View) -> list[View]:
@@ -111,6 +114,8 @@ def _gather(policy: Policy, eqn: JaxprEqn, view: View, indices: jax.Array) -> An
         picked = _look_up(policy, view, axis, ids)
         if fills:
             picked = jnp.where((ids == wanted)[:, None], picked, eqn.params["fill_value"])
+    elif fills and not math.isnan(eqn.params["fill_value"]):
+        raise NoRuleError("packed matrices can be filled only with NaN")
     else:
         ids = jnp.where(ids == wanted, ids, shape[axis]) if fills else ids
         picked = view.take(axis, ids, "fill" if fills else "clip").transpose([axis, *others])

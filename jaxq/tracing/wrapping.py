@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, get_args
 
 import jax
@@ -123,7 +123,15 @@ def jit_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
         return Mixed.of(function(*args, **kwargs))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return compiled(Mixed.of((args, kwargs))).tree()
+        arguments = Mixed.of((args, kwargs))
+        for leaf, kind in filter(None, arguments.others):
+            # `jit` would take a changed object for the one that it has compiled for.
+            if not isinstance(leaf, Hashable):
+                raise TypeError(
+                    f"an argument holds a {kind.__name__}, which is static but can change; make "
+                    "it hashable, as a frozen dataclass is, or register it as a pytree"
+                )
+        return compiled(arguments).tree()
 
     return call
 

@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -48,3 +49,10 @@ def test_a_wrapped_model_rounds_to_its_ranges():
 def test_bad_batches(batches, message):
     with pytest.raises(ValueError, match=message):
         jaxq.calibrate(apply, PARAMS, batches)
+
+
+def test_params_may_be_one_weight():
+    w, x = jnp.ones((32, 2)), jnp.linspace(0, 1, 32)
+    ranges = jaxq.calibrate(jnp.dot, w, [x])
+    y = jaxq.wrap(jnp.dot, activations=ranges)(jaxq.quantize(w, "int8"), x)
+    np.testing.assert_allclose(y, [16, 16], rtol=0.01)

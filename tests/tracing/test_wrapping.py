@@ -1,6 +1,7 @@
 """A wrapped function on quantized weights equals the plain one on their floats."""
 
 import functools
+import types
 
 import chex
 import jax
@@ -236,12 +237,23 @@ def test_other_leaves_are_static_and_a_second_call_does_not_trace():
     chex.assert_trees_all_equal(result["model"]["w"], model["w"])
 
 
+def test_a_static_argument_that_can_change_is_refused():
+    q, config = jaxq.quantize(normal(64, 8), "int4"), types.SimpleNamespace(gain=2)
+    with pytest.raises(TypeError, match=r"SimpleNamespace.*hashable"):
+        jaxq.wrap(lambda w, x, config: config.gain * x @ w)(q, normal(64), config)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda p, x: x @ (2 * p["mlp"]["w"]), r"mlp/w would be .* mul at .*test_wrapping.py:\d+"),
         (lambda p, x: x[:8] @ p["mlp"]["w"][8:16].reshape(8, 8), "would split a group of 32"),
         (lambda p, x: lax.scan(lambda w, _: (w + 1, 0), p["mlp"]["w"], length=2), "mlp/w"),
+        (lambda p, x: x @ jnp.concatenate(jnp.split(p["mlp"]["w"], 2)), "mlp/w .* concatenate"),
+        (
+            lambda p, x: jnp.take(p["mlp"]["w"].reshape(64, 2, 4), IDS, 1, fill_value=0),
+            "filled only with NaN",
+        ),
     ],
 )
 def test_rebuilding_a_weight_raises_unless_allowed(function, message):
