@@ -15,13 +15,22 @@ NARROWEST_TILE = 64
 _TILE_BYTES = 2 << 20
 # Temporary memory this small is not worth splitting.
 _SMALL_BYTES = 128 << 10
+# A small matrix has fewer weights than this for each entry of a row of x and of the result.
+_FEW_WEIGHTS_A_VALUE = 480
+
+
+def is_small(q: QuantizedTensor) -> bool:
+    """Whether a pass over a row of x and of the result costs much beside their product."""
+    return q.size < _FEW_WEIGHTS_A_VALUE * sum(q.shape) and q.size < _TILE_BYTES // 2
 
 
 def _budget(q: QuantizedTensor) -> int:
     """The temporary memory to aim for: under 1/8 of the float32 matrix.
 
-    A small matrix gets up to 1/5, or its pieces would be too short to share between threads.
+    A small matrix gets more, or its pieces would be too short to share between threads.
     """
+    if is_small(q):
+        return max(min(4 * q.size * 5 // 8, 3 * _TILE_BYTES // 4), _SMALL_BYTES)
     return max(4 * q.size // 9, min(4 * q.size // 5, 5 * _TILE_BYTES // 8), _SMALL_BYTES)
 
 
@@ -52,7 +61,7 @@ def tiling(
     """Divide a `share` of the budget between a tile with lines of `length`, and some rows of x."""
     budget = int(share * _budget(q))
     size = max(budget // (itemsize * length * 5 // 4), 1)
-    if platform == "cpu":
+    if platform == "cpu" and not is_small(q):
         # Where lines are short, it is the tile's product that has to fit the cache.
         line_bytes = max(itemsize * length, 12 * min(rows, 256))
         size = min(size, max(_TILE_BYTES // line_bytes, 2 * NARROWEST_TILE))

@@ -33,6 +33,7 @@ Activations = Literal["int8"] | None
 Kernel = Callable[[jax.Array, QuantizedTensor], jax.Array]
 
 _MOST_INT32_ROWS = 6
+_MOST_SMALL_ROUNDED_ROWS = 96
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +98,9 @@ def choose_kernel(
     if platform == "cpu" and not layout.swapped:
         rounds = activations == "int8" and not codes
         crossovers = _crossovers(layout.format)
+        if budget.is_small(q) and not has_fast_dots():
+            # Rounding many rows would cost more than it saves.
+            rounds &= rows < min(crossovers.int8_tiles, _MOST_SMALL_ROUNDED_ROWS)
         if rounds and rows >= crossovers.int8_tiles and depth <= LONGEST_DEPTH:
             tiling = budget.tiling(rows, depth, q, platform, itemsize=1, share=0.8)
             if tiling.size >= min(columns, budget.NARROWEST_TILE):

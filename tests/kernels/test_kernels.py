@@ -159,3 +159,12 @@ def test_a_large_activation_on_zero_weights_costs_no_precision(format):
     x[np.arange(0, 32, 5), np.arange(0, 32, 5)] = 1e3
     q = jaxq.from_codes(codes, format, q.scale, group_size=32)
     assert error(jax.jit(float_rows)(x, q), x @ float64_weights(q)) < 1e-5
+
+
+@pytest.mark.parametrize(("columns", "size"), [(3, 2), (40, 20), (70, 64)])
+def test_a_matrix_of_two_tiles(columns, size):
+    rng = np.random.default_rng(columns)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in [(5, 70), (70, columns)])
+    q, tiling = jaxq.quantize(w, "uint4"), Tiling(2, size, 1, lax.Precision.HIGHEST)
+    result = jax.jit(lambda x, q: by_columns(x, q, tiling))(x, q)
+    assert error(result, jax.jit(reference_dot)(x, q)) < FLOAT32_ROUNDING

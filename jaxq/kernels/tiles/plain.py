@@ -49,6 +49,14 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     layout, width = q.layout, q.shape[-1]
     parts = math.gcd(layout.blocks, tiling.parts)
 
+    if tiling.size < width <= 2 * tiling.size and len(x) <= 4 * tiling.rows:
+        # Two halves need no loop, and no buffer of zeros, which XLA would share and then copy.
+        middle = min(-(-width // (2 * VECTOR)) * VECTOR, tiling.size)
+        first = _times_columns(x, q, 0, middle, tiling)
+        first, q = lax.optimization_barrier((first, q))
+        second = _times_columns(x, q, middle, width - middle, tiling)
+        return jnp.concatenate([first, second], axis=1).astype(result_dtype(x.dtype))
+
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
         x_parts = jnp.stack(jnp.split(padded(cut(x, row, rows, 0), layout), parts, axis=1))
 
@@ -62,6 +70,14 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
         return in_pieces(fill_tile, out, width, tiling.size, VECTOR)
 
     return in_pieces(fill_rows, empty_result(x, width), len(x), tiling.rows)
+
+
+def _times_columns(
+    x: jax.Array, q: QuantizedTensor, start: int, size: int, tiling: Tiling
+) -> jax.Array:
+    decode = decoder(x.dtype, q.layout.format)
+    tile = column_tile(q, column_grid(q, start, size), start, size, decode)
+    return multiply(jnp.matmul, padded(x, q.layout), tile, tiling)
 
 
 def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
