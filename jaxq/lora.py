@@ -24,8 +24,8 @@ def init(params: Any, rules: Mapping[str, int | None], *, key: jax.Array) -> Ada
     """Adapters that change nothing yet, for the matrices whose paths `rules` give a rank.
 
     For a weight `[*stack, K, *outputs]` with groups along K, `a` is `[*stack, K, rank]` and `b` is
-    `[*stack, rank, *outputs]`. A weight with groups along its last axis is read as its transpose,
-    and a float weight has K second to last.
+    `[*stack, rank, *outputs]`. For floats, and with groups along the last axis, K is second to
+    last, so one adapter means the same on a matrix however that is stored.
     """
     paths, leaves, _ = flatten_with_paths(params, is_weight)
     matrices = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if _is_matrix(leaf)}
@@ -38,9 +38,12 @@ def init(params: Any, rules: Mapping[str, int | None], *, key: jax.Array) -> Ada
                 f"the rank for {path} is {rank}; use 1 or more, or None for no adapter"
             )
         stack, depth, outputs = _sizes(weight)
-        a = jax.random.normal(jax.random.fold_in(key, index), (*stack, depth, rank), jnp.float32)
-        b = jnp.zeros((*stack, rank, *outputs), jnp.float32)
-        adapters[path] = {"a": a / math.sqrt(depth), "b": b}
+        shapes = {"a": (*stack, depth, rank), "b": (*stack, rank, *outputs)}
+        adapters[path] = {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()}
+        # The factor that meets the input is the random one.
+        name, inputs = ("b", outputs[0]) if _axis(weight) == -1 else ("a", depth)
+        noise = jax.random.normal(jax.random.fold_in(key, index), shapes[name], jnp.float32)
+        adapters[path][name] = noise / math.sqrt(inputs)
     return adapters
 
 
@@ -74,7 +77,7 @@ def _adapted(weight: Any, adapter: Mapping[str, jax.Array], scale: float, path: 
         )
     a = jnp.moveaxis(a, -1, 0).reshape(rank, *stack, depth, *[1] * len(outputs))
     b = scale * jnp.moveaxis(b, len(stack), 0).reshape(rank, *stack, 1, *outputs)
-    return Adapted(weight, *((a.mT, b.mT) if _axis(weight) == -1 else (a, b)))
+    return Adapted(weight, a, b)
 
 
 def _is_matrix(leaf: Any) -> bool:
@@ -87,7 +90,5 @@ def _axis(weight: Any) -> int:
 
 
 def _sizes(weight: Any) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
-    shape, axis = weight.shape, _axis(weight)
-    if axis == -1:
-        return shape[:-2], shape[-1], shape[-2:-1]
+    shape, axis = weight.shape, min(_axis(weight), -2)
     return shape[:axis], shape[axis], shape[axis + 1 :]

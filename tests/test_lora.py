@@ -44,7 +44,7 @@ def test_adapters_start_as_no_change_and_act_as_their_merged_weights(qparams):
     adapters = jax.tree.map(lambda x: normal(*x.shape), adapters)
     merged, (a, b) = lora.merge(qparams, adapters, scale=2), adapters["layers"].values()
     np.testing.assert_allclose(
-        merged["layers"], jaxq.dequantize(qparams["layers"]) + 2 * (a @ b).mT, atol=1e-6
+        merged["layers"], jaxq.dequantize(qparams["layers"]) + 2 * a @ b, atol=1e-6
     )
     packed = jax.value_and_grad(lambda a: jnp.sin(wrapped(lora.attach(qparams, a, 2), IDS)).sum())
     plain = jax.value_and_grad(lambda a: jnp.sin(apply(lora.merge(qparams, a, 2), IDS)).sum())
@@ -85,3 +85,13 @@ def test_an_adapter_inside_a_custom_derivative_is_refused():
 def test_a_rule_that_matches_nothing(qparams):
     with pytest.raises(ValueError, match="matches no weight"):
         lora.init(qparams, {"*query*": 4}, key=jax.random.key(0))
+
+
+@pytest.mark.parametrize("axis", [-2, -1])
+def test_an_adapter_for_floats_means_the_same_on_a_quantized_matrix(axis):
+    q = jaxq.quantize(normal(32, 32), "int8", axis=axis)
+    floats = {"w": jaxq.dequantize(q)}
+    adapters = lora.init(floats, {"w": 2}, key=jax.random.key(0))
+    adapters["w"]["b"] += normal(2, 32)
+    expected = floats["w"] + adapters["w"]["a"] @ adapters["w"]["b"]
+    np.testing.assert_allclose(lora.merge({"w": q}, adapters)["w"], expected, atol=1e-6)

@@ -27,6 +27,10 @@ def shard(tree: Any, shardings: Any) -> Any:
     placed: dict[tuple[int, Any], Any] = {}
     results = []
     for path, leaf, sharding in zip(paths, leaves, structure.flatten_up_to(each), strict=True):
+        if isinstance(sharding, PartitionSpec):
+            sharding = NamedSharding(jax.sharding.get_mesh(), sharding)
+        if callable(leaf) or isinstance(leaf, str):  # Modules hold such things too.
+            placed[id(leaf), sharding] = leaf
         if (id(leaf), sharding) not in placed:  # A shared array stays shared.
             pair = (
                 _split(leaf, sharding, path or "the tensor")

@@ -51,7 +51,7 @@ class ModelPlan:
         paths, tensors, _ = flatten_with_paths(self._map(quantize, params, None, None), is_weight)
         learned = {}
         for path, q in zip(paths, tensors, strict=True):
-            if path not in self.options:
+            if self.ties.get(path, path) not in self.options:
                 continue
             if q.scale_format is not None:
                 raise ValueError(
@@ -66,25 +66,26 @@ class ModelPlan:
         self, function: Callable[..., Any], params: Any, scales: Scales | None, key: Any
     ) -> Any:
         paths, leaves, structure = flatten_with_paths(params, is_weight)
-        results = dict(zip(paths, leaves, strict=True))
-        if missing := (self.options.keys() | (scales or {}).keys()) - results.keys():
+        given, scales = dict(zip(paths, leaves, strict=True)), scales or {}
+        if missing := (self.options.keys() | scales.keys()) - given.keys():
             raise ValueError(f"params has no {min(missing)}; pass the tree that the plan is for")
-        for index, (path, options) in enumerate(self.options.items()):
-            if scales and path in scales:
-                options = {**_pinned(results[path], options), **scales[path]}
+        results = dict(given)
+        for index, (path, leaf) in enumerate(given.items()):
+            if (first := self.ties.get(path, path)) not in self.options:
+                continue
+            # Training gives each place of a shared array a value of its own.
+            if first != path and leaf is given[first] and path not in scales:
+                results[path] = results[first]
+                continue
+            options = self.options[first]
+            if path in scales:
+                options = {**_pinned(leaf, options), **scales[path]}
             if key is not None:
-                options = {
-                    **options,
-                    "rounding": "stochastic",
-                    "key": jax.random.fold_in(key, index),
-                }
+                own_key = jax.random.fold_in(key, index)
+                options = {**options, "rounding": "stochastic", "key": own_key}
             with naming(path):
-                results[path] = function(results[path], **options)
-        pairs = zip(paths, leaves, strict=True)
-        return structure.unflatten(
-            results[first] if (first := self.ties.get(path, path)) in self.options else leaf
-            for path, leaf in pairs
-        )
+                results[path] = function(leaf, **options)
+        return structure.unflatten(results.values())
 
 
 def plan_model(

@@ -52,7 +52,7 @@ def test_bad_batches(batches, message):
 
 
 def test_params_may_be_one_weight():
-    w, x = jnp.ones((32, 2)), jnp.linspace(0, 1, 32)
+    w, x = jnp.ones((2, 32)), jnp.linspace(0, 1, 32)
     ranges = jaxq.calibrate(jnp.dot, w, [x])
-    y = jaxq.wrap(jnp.dot, activations=ranges)(jaxq.quantize(w, "int8"), x)
+    y = jaxq.wrap(jnp.dot, activations=ranges)(jaxq.quantize(w, "int8", axis=-1), x)
     np.testing.assert_allclose(y, [16, 16], rtol=0.01)

@@ -175,3 +175,11 @@ def test_two_processes():
         for process in processes:
             process.kill()
     assert [process.returncode for process in processes] == [0, 0], errors
+
+
+def test_a_bare_spec_names_the_weights_own_axes_and_functions_stay():
+    q, mesh = jaxq.quantize(normal(64, 128), "int8", axis=-1), mesh_of(AxisType.Auto)
+    with jax.set_mesh(mesh):
+        placed = jaxq.shard({"w": q, "activation": jax.nn.relu}, P("model", None))
+    assert placed["activation"] is jax.nn.relu
+    assert placed["w"].words.addressable_shards[0].data.shape == (q.words.shape[0], 16)

@@ -142,3 +142,14 @@ def test_stochastic_rounding_follows_the_key(params):
     first, again, other = (plan.fake_quantize(params, key=jax.random.key(k)) for k in (0, 0, 1))
     chex.assert_trees_all_equal(first, again)
     assert (first["in"] != other["in"]).any()
+
+
+def test_weights_that_only_began_as_one_array_keep_their_own_values():
+    def two_layers(p, x):
+        return x @ p["a"] @ p["b"]
+
+    start = jnp.zeros((32, 32))
+    plan = jaxq.plan_model(two_layers, {"a": start, "b": start}, start)
+    trained = {"a": start + 1, "b": start - 2}
+    np.testing.assert_array_equal(jaxq.dequantize(plan.quantize(trained)["b"]), trained["b"])
+    np.testing.assert_array_equal(jax.jit(plan.fake_quantize)(trained)["b"], trained["b"])
