@@ -258,6 +258,10 @@ def grouped_values(q: QuantizedTensor) -> jax.Array:
     return _scaled(values, q, lambda part: jnp.expand_dims(part, q.layout.axis))
 
 
+def is_tensor(leaf: object) -> bool:
+    return isinstance(leaf, QuantizedTensor)
+
+
 def per_column(q: QuantizedTensor) -> QuantizedTensor:
     """`q` with the scales of any 2-D blocks repeated, so that it can be cut into columns."""
     if q.scaling.columns is None:

@@ -18,7 +18,7 @@ from jaxq.files.progress import progress
 from jaxq.files.stored_tensor import from_stored, named_dtype, to_stored
 from jaxq.files.writing import write_checkpoint
 from jaxq.paths import flatten_with_paths, naming
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensor import QuantizedTensor, is_tensor
 
 METADATA_KEY = "jaxq"
 VERSION = 1
@@ -102,10 +102,6 @@ def read_native(container: Container, like: Any, flat: bool, place: _Place) -> A
             if not flat and like is not None:
                 _check_shape(leaves[-1], defaults[len(leaves) - 1])
     return dict(zip(paths, leaves, strict=True)) if flat else structure.unflatten(leaves)
-
-
-def is_tensor(leaf: object) -> bool:
-    return isinstance(leaf, QuantizedTensor)
 
 
 def _is_array(leaf: object) -> bool:

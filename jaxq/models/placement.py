@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxq.paths import flatten_with_paths
 from jaxq.regrouping import SplitGroupError, with_border
 from jaxq.sharding import shard_count
-from jaxq.tensor import QuantizedTensor, per_column
+from jaxq.tensor import QuantizedTensor, is_tensor, per_column
 
 
 def shard(tree: Any, shardings: Any) -> Any:
@@ -17,10 +17,6 @@ def shard(tree: Any, shardings: Any) -> Any:
     Codes and scales are split alike, along any axes. `shardings` is one sharding, or a tree of them
     that is a prefix of the float tree. It raises if a shard would split a group.
     """
-
-    def is_tensor(x: object) -> bool:
-        return isinstance(x, QuantizedTensor)
-
     paths, leaves, structure = flatten_with_paths(tree, is_tensor)
     outline = structure.unflatten(range(len(leaves)))
     each = jax.tree.broadcast(shardings, outline, is_leaf=lambda x: x is None)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxq.models import reasons
 from jaxq.paths import flatten_with_paths
 from jaxq.rounding import divide
-from jaxq.tensor import QuantizedTensor, dequantize
+from jaxq.tensor import QuantizedTensor, dequantize, is_tensor
 
 _HEADINGS = ("tensor", "shape", "format", "bits", "error", "bytes", "note")
 _NUMBERS = range(3, 6)
@@ -108,7 +108,7 @@ def report(params: Any, qparams: Any) -> Report:
 
 
 def _arrays(tree: Any) -> dict[str, Any]:
-    paths, leaves, _ = flatten_with_paths(tree, lambda x: isinstance(x, QuantizedTensor))
+    paths, leaves, _ = flatten_with_paths(tree, is_tensor)
     kinds = jax.Array | np.ndarray | QuantizedTensor
     return {path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, kinds)}
 
@@ -118,8 +118,7 @@ def _error(original: Any, q: QuantizedTensor) -> jax.Array:
     if isinstance(original, QuantizedTensor):
         original = dequantize(original, jnp.float32)
     original = original.astype(jnp.float32)
-    largest = jnp.abs(original).max(
-        initial=0
-    )  # Relative to it, squares neither overflow nor vanish.
+    # Relative to the largest value, squares neither overflow nor vanish.
+    largest = jnp.abs(original).max(initial=0)
     parts = (dequantize(q, jnp.float32) - original, original)
     return divide(*(jnp.sqrt(jnp.square(divide(part, largest)).sum()) for part in parts))

@@ -49,35 +49,30 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     layout, width = q.layout, q.shape[-1]
     parts = math.gcd(layout.blocks, tiling.parts)
 
+    def tile(q: QuantizedTensor, start: Index, size: int) -> jax.Array:
+        decode = decoder(x.dtype, layout.format)
+        return column_tile(q, column_grid(q, start, size), start, size, decode)
+
     if tiling.size < width <= 2 * tiling.size and len(x) <= 4 * tiling.rows:
         # Two halves need no loop, and no buffer of zeros, which XLA would share and then copy.
         middle = min(-(-width // (2 * VECTOR)) * VECTOR, tiling.size)
-        first = _times_columns(x, q, 0, middle, tiling)
+        whole = padded(x, layout)
+        first = multiply(jnp.matmul, whole, tile(q, 0, middle), tiling)
         first, q = lax.optimization_barrier((first, q))
-        second = _times_columns(x, q, middle, width - middle, tiling)
+        second = multiply(jnp.matmul, whole, tile(q, middle, width - middle), tiling)
         return jnp.concatenate([first, second], axis=1).astype(result_dtype(x.dtype))
 
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
         x_parts = jnp.stack(jnp.split(padded(cut(x, row, rows, 0), layout), parts, axis=1))
 
         def fill_tile(out: jax.Array, start: Index, size: int) -> jax.Array:
-            tile = column_tile(
-                q, column_grid(q, start, size), start, size, decoder(x.dtype, layout.format)
-            )
-            products = multiply(jnp.matmul, x_parts, tile.reshape(parts, -1, size), tiling)
+            tile_parts = tile(q, start, size).reshape(parts, -1, size)
+            products = multiply(jnp.matmul, x_parts, tile_parts, tiling)
             return paste(out, functools.reduce(jnp.add, products), row, start)
 
         return in_pieces(fill_tile, out, width, tiling.size, VECTOR)
 
     return in_pieces(fill_rows, empty_result(x, width), len(x), tiling.rows)
-
-
-def _times_columns(
-    x: jax.Array, q: QuantizedTensor, start: int, size: int, tiling: Tiling
-) -> jax.Array:
-    decode = decoder(x.dtype, q.layout.format)
-    tile = column_tile(q, column_grid(q, start, size), start, size, decode)
-    return multiply(jnp.matmul, padded(x, q.layout), tile, tiling)
 
 
 def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
