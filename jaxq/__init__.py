@@ -1,6 +1,6 @@
 """Quantized tensors for JAX that are smaller and faster than float."""
 
-from jaxq import lora
+from jaxq import export, lora
 from jaxq.encoding import decode, encode
 from jaxq.files.loading import load
 from jaxq.files.native import save
@@ -31,6 +31,7 @@ __all__ = [
     "dot_general",
     "einsum",
     "encode",
+    "export",
     "fake_quantize",
     "from_codes",
     "get_format",

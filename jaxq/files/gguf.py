@@ -1,7 +1,7 @@
 """Reading GGUF files, whole or split."""
 
+import functools
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ import numpy as np
 from jaxq.extras import require
 from jaxq.files.ggml_blocks import BLOCK_TYPES, from_blocks
 from jaxq.files.problems import check_is_weights, check_scales, reading
-from jaxq.files.progress import progress
+from jaxq.files.tensors import Entry, Tensors
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _DEEPEST = 8
 
 
-def read_gguf(path: Path, place: Callable[[str, Any], Any]) -> dict[str, Any]:
+def open_gguf(path: Path) -> Tensors:
     found = {}
     parts = _parts(path)
     for part in parts:
@@ -31,12 +31,8 @@ def read_gguf(path: Path, place: Callable[[str, Any], Any]) -> dict[str, Any]:
         for tensor in reader.tensors:
             if tensor.name in found:
                 raise ValueError(f"{part} repeats tensor {tensor.name!r}; use parts of one split")
-            found[tensor.name] = part, tensor
-    tensors = {}
-    for name, (part, tensor) in progress(list(found.items()), path):
-        with reading(part, name):
-            tensors[name] = place(name, _convert(part, tensor))
-    return tensors
+            found[tensor.name] = Entry(part, functools.partial(_convert, part, tensor))
+    return Tensors(path, found)
 
 
 def _parts(path: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """`load`: telling what kind of file a source is, and placing its tensors."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +12,11 @@ from jax.sharding import Sharding
 
 from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, Container, index_of, shard_names
 from jaxq.files.folders import ModelFiles, existing, read_json
-from jaxq.files.gguf import read_gguf
-from jaxq.files.native import METADATA_KEY, read_native
+from jaxq.files.gguf import open_gguf
+from jaxq.files.native import METADATA_KEY, open_native, read_native
 from jaxq.files.problems import reading
 from jaxq.files.progress import progress
+from jaxq.files.tensors import Entry, Tensors
 from jaxq.models.placement import shard
 from jaxq.tensor import QuantizedTensor
 
@@ -50,16 +52,28 @@ def load(
             return leaf  # JAX would narrow it.
         return shard(leaf, sharding(name) if callable(sharding) else sharding)
 
-    path = _locate(source)
-    container = None if path.suffix == ".gguf" else Container(path)
-    if container and METADATA_KEY in container.metadata:
-        return read_native(container, like, flat, place)
+    opened = _open(locate(source))
+    if isinstance(opened, Container):
+        return read_native(opened, like, flat, place)
     if like is not None:
-        raise ValueError(f"{path} was not written by jaxq.save, and has no tree; leave like out")
-    return _read_plain(container, place) if container else read_gguf(existing(path), place)
+        raise ValueError(
+            f"{opened.path} was not written by jaxq.save, and has no tree; leave like out"
+        )
+    tensors = {}
+    for name in progress(list(opened), opened.path):
+        tensor = opened[name]
+        with reading(opened.path, name):
+            tensors[name] = place(name, tensor)
+    return tensors
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def open_tensors(source: str | os.PathLike[str]) -> Tensors:
+    """What `load(source, flat=True)` would give, but read one tensor at a time, on demand."""
+    opened = _open(locate(source))
+    return open_native(opened) if isinstance(opened, Container) else opened
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
     """The file that stands for `source`, fetched from the hub if need be."""
     path = Path(source).expanduser()
     path = path.with_name(path.name.removesuffix(INDEX_SUFFIX)) if path.name else path
@@ -72,15 +86,21 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     return files.folder / SINGLE_FILE
 
 
-def _read_plain(container: Container, place: Callable[[str, Any], Any]) -> dict[str, Any]:
+def _open(path: Path) -> Tensors | Container:
+    """Another tool's tensors, or the arrays of a tree that `save` wrote."""
+    if path.suffix == ".gguf":
+        return open_gguf(existing(path))
+    container = Container(path)
+    if METADATA_KEY in container.metadata:
+        return container
     config = container.path.with_name(_CONFIG_FILE)
     if config.is_file() and read_json(config).keys() & {"quantization_config", "quantization"}:
         raise ValueError(
             f"{config} describes a quantized checkpoint of another library, which jaxq cannot "
             "read; use a GGUF file of the model, or its float weights"
         )
-    tensors = {}
-    for name in progress(list(container.paths), container.path):
-        with reading(container.paths[name], name):
-            tensors[name] = place(name, container.read(name))
-    return tensors
+    entries = {
+        name: Entry(file, functools.partial(container.read, name))
+        for name, file in container.paths.items()
+    }
+    return Tensors(path, entries)

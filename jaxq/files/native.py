@@ -1,5 +1,6 @@
 """jaxq's own files: safetensors, with a versioned description of the tree in their metadata."""
 
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from jaxq.files.container import Container
 from jaxq.files.problems import check_scales, reading
 from jaxq.files.progress import progress
 from jaxq.files.stored_tensor import from_stored, named_dtype, to_stored
+from jaxq.files.tensors import Entry, Tensors
 from jaxq.files.writing import write_checkpoint
 from jaxq.paths import flatten_with_paths, naming
 from jaxq.tensor import QuantizedTensor, is_tensor
@@ -73,14 +75,21 @@ def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = 5 * 10**
     write_checkpoint(target, arrays(), metadata, shard_bytes)
 
 
+def open_native(container: Container) -> Tensors:
+    """The leaves by their paths. A shared one is read again under each, and a function is None."""
+    with reading(container.path):
+        entries = _description(container)["leaves"]
+        found = {}
+        for index, entry in enumerate(entries):
+            first = entries[range(index).index(entry["same_as"])] if "same_as" in entry else entry
+            read = functools.partial(_from_entry, first, container)
+            found[str(entry["path"])] = Entry(container.path, read)
+    return Tensors(container.path, found)
+
+
 def read_native(container: Container, like: Any, flat: bool, place: _Place) -> Any:
     with reading(container.path):
-        description = outlines.parse(container.metadata[METADATA_KEY])
-        if (version := description["version"]) != VERSION or version is True:
-            raise ValueError(
-                f"it has format version {version!r}, and this jaxq reads up to {VERSION}; "
-                "upgrade jaxq"
-            )
+        description = _description(container)
         entries = description["leaves"]
         paths = [str(entry["path"]) for entry in entries]
         if not flat:
@@ -102,6 +111,15 @@ def read_native(container: Container, like: Any, flat: bool, place: _Place) -> A
             if not flat and like is not None:
                 _check_shape(leaves[-1], defaults[len(leaves) - 1])
     return dict(zip(paths, leaves, strict=True)) if flat else structure.unflatten(leaves)
+
+
+def _description(container: Container) -> dict[str, Any]:
+    description = outlines.parse(container.metadata[METADATA_KEY])
+    if (version := description["version"]) != VERSION or version is True:
+        raise ValueError(
+            f"it has format version {version!r}, and this jaxq reads up to {VERSION}; upgrade jaxq"
+        )
+    return description
 
 
 def _is_array(leaf: object) -> bool:
@@ -130,8 +148,8 @@ def _to_entry(leaf: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _from_entry(entry: dict[str, Any], container: Container) -> Any:
-    if "value" in entry:
-        return entry["value"]
+    if "value" in entry or "omitted" in entry:
+        return entry.get("value")
     arrays = {
         part: _restored(container.read(each["name"]), named_dtype(each["dtype"]))
         for part, each in entry["arrays"].items()
