@@ -53,6 +53,18 @@ def write_checkpoint(
         file.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write to, whose file takes the place of `path` once the block has succeeded."""
+    draft = path.with_name(f".{path.name}-{secrets.token_hex(4)}")
+    try:
+        yield draft
+        _flush(draft)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def _own_shards(path: Path) -> list[Path]:
     """The shards of an earlier save to `path`."""
     with contextlib.suppress(ValueError):  # A damaged index names none.
