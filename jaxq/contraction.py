@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxq.basis import Basis, exact_matmul, pick
 from jaxq.kernels.primitive import dequant_dot
 from jaxq.kernels.strategy import Activations
 from jaxq.kernels.tiles.plain import across_stack
@@ -57,6 +58,7 @@ def is_explicit_matrix(q: Any) -> bool:
         grouped == 1 or layout.length % (grouped * layout.group_size * q.scaling.run) == 0
     )
     in_step = all(spec_of(leaf)[0] == spec_of(q.words)[0] for leaf in jax.tree.leaves(q))
+    in_step &= q.basis is None or grouped == 1
     return whole_groups and in_step and (columns == 1 or q.scaling.columns is None)
 
 
@@ -94,9 +96,11 @@ def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations = None) ->
     if q.ndim == 1:
         column = jax.tree.map(lambda leaf: leaf[:, None], q)
         column = dataclasses.replace(column, layout=dataclasses.replace(q.layout, axis=-2))
-        return dequant_dot(x, column, activations)[..., 0]
+        return matmul(x, column, activations)[..., 0]
     if q.layout.axis == -1:  # Stacked vectors, which a transpose brings into the usual form.
         q = q.transpose(range(q.ndim))
+    if q.basis is not None:
+        return _in_basis(x, q, q.basis, activations)
     if q.layout.axis < -2:
         return across_stack(vary_alike(x, q.words)[0], per_column(q))
     if q.ndim == 2:
@@ -111,3 +115,26 @@ def matmul(x: jax.Array, q: QuantizedTensor, activations: Activations = None) ->
     q = jax.tree.map(lambda a: lax.reshape(a, (*(sizes[i] for i in stack), *a.shape[-2:])), q)
     x = jnp.moveaxis(jnp.broadcast_to(x, (*batch, *x.shape[-2:])), stack, range(len(stack)))
     return jnp.moveaxis(dequant_dot(x, q, activations), range(len(stack)), stack)
+
+
+def _in_basis(
+    x: jax.Array, q: QuantizedTensor, basis: Basis, activations: Activations
+) -> jax.Array:
+    """Change x on its way in, or the result on its way out if groups run along that."""
+    vectors = jax.tree.leaves((basis.order, basis.scale, basis.outliers))
+    if q.layout.axis < -2 or any(part.shape[-1] > 1 for part in vectors):
+        raise TypeError(
+            f"a tensor of shape {q.shape} that is stored reordered, scaled or rotated can be "
+            "multiplied only as the matrices that it was made of; transpose it back, or quantize "
+            "it with method='gptq'"
+        )
+    plain, turned = dataclasses.replace(q, basis=None), jax.tree.map(jnp.matrix_transpose, basis)
+    rows = jnp.atleast_2d(x).astype(at_least_float32(x.dtype))
+    if q.layout.swapped:
+        apart = None if basis.outliers is None else exact_matmul(rows, turned.outlier_rows)
+        product = turned.leave(matmul(rows, plain, activations), apart, -1)
+    else:
+        product = matmul(turned.enter(rows, -1), plain, activations)
+        if basis.outliers is not None:
+            product += exact_matmul(pick(rows, turned.outliers, -1), basis.outlier_rows)
+    return (product[..., 0, :] if x.ndim == 1 else product).astype(x.dtype)

@@ -98,6 +98,8 @@ def check_int32(a: QuantizedTensor, b: QuantizedTensor, bias: checks.AnyArray | 
 def _obstacle(a: QuantizedTensor, b: QuantizedTensor) -> str | None:
     """Why the whole contracted axis cannot be summed in integers, and the remedy."""
     for name, q, axis in (("a", a, -1), ("b", b, max(-2, -b.ndim))):
+        if q.basis is not None:
+            return f"{name} is stored reordered, scaled or rotated; quantize it plainly"
         if q.layout.format.ladder is None:
             return (
                 f"{name} is {q.format.name}, whose values are not integers; use an integer format"
@@ -210,7 +212,7 @@ def _like_matmul(product: jax.Array, a: QuantizedTensor, b: QuantizedTensor) -> 
 def _fits_blocks(a: QuantizedTensor, b: QuantizedTensor) -> bool:
     """Whether each of b's blocks meets one scale of a, whose codes the 16-bit kernel can take."""
     format, layout = a.layout.format, b.layout
-    if b.ndim != 2 or layout.swapped or a.axis != -1 or a.size == 0:
+    if b.ndim != 2 or layout.swapped or a.axis != -1 or a.size == 0 or a.basis or b.basis:
         return False
     symmetric = format.ladder is not None and format.min < 0 and a.grid.zero_point is None
     aligned = a.layout.groups == 1 or a.layout.group_size % layout.group_size == 0

@@ -24,6 +24,7 @@ def with_border(q: QuantizedTensor, border: int) -> QuantizedTensor:
 
     Long groups are restated as shorter ones with equal scales, which works at whole blocks.
     """
+    _refuse_basis(q)
     layout = q.layout
     if border % layout.group_size:
         size = border if layout.groups == 1 else math.gcd(border, layout.group_size)
@@ -55,6 +56,7 @@ def with_border(q: QuantizedTensor, border: int) -> QuantizedTensor:
 
 def cut_groups(q: QuantizedTensor, start: int, stop: int) -> QuantizedTensor:
     """Entries `start` to `stop` of the grouped axis."""
+    _refuse_basis(q)
     q = with_border(q, start) if start else q
     layout, run = dataclasses.replace(q.layout, length=stop - start), q.scaling.run
     first = start // layout.group_size
@@ -89,6 +91,14 @@ def join_groups(q: QuantizedTensor, count: int) -> QuantizedTensor:
         q = with_border(q, whole)
     joined = jax.tree.map(lambda a: lax.collapse(a, axis - count, axis + 1), q)
     return dataclasses.replace(joined, layout=dataclasses.replace(q.layout, length=outer * whole))
+
+
+def _refuse_basis(q: QuantizedTensor) -> None:
+    if q.basis is not None:
+        raise SplitGroupError(
+            "its grouped axis is stored reordered, scaled or rotated, and cannot be cut or joined; "
+            "split another axis, or quantize it with method='gptq'"
+        )
 
 
 def _repeated(part: jax.Array, times: int, size: int, axis: int) -> jax.Array:

@@ -13,6 +13,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import checks
+from jaxq.basis import Basis
 from jaxq.formats import BlockFormat, Format
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.layout import Layout
@@ -36,6 +37,7 @@ class QuantizedTensor:
     all other codes and scales are finite.
 
     `scaling` says how `grid` and `super_grid` store the scales. Read them with `plain_grid`.
+    Under a `basis`, codes and scales are those of the changed matrix (see `basis`).
     """
 
     words: jax.Array
@@ -44,6 +46,7 @@ class QuantizedTensor:
     dtype: np.dtype[Any] = dataclasses.field(metadata={"static": True})
     super_grid: Grid | None = None
     scaling: Scaling = dataclasses.field(default=Scaling(), metadata={"static": True})
+    basis: Basis | None = None
 
     # `ops` supplies these, as it is built on this module.
     __matmul__: ClassVar[Callable[[Any, Any], jax.Array]]
@@ -153,6 +156,14 @@ class QuantizedTensor:
         return self._oriented(self.super_grid.offset if self.super_grid else None)
 
     @property
+    def order(self) -> jax.Array | None:
+        """Which index of `axis` each position of `codes` holds, as a vector for a matrix."""
+        if self.basis is None or self.basis.order is None:
+            return None
+        order = self.basis.order
+        return order.squeeze([i for i in range(self.layout.axis + 1, 0) if order.shape[i] == 1])
+
+    @property
     def _float_grid(self) -> Grid:
         return self.grid if self.scaling.format is None else plain_grid(self)
 
@@ -225,6 +236,7 @@ class QuantizedTensor:
             and words.shape[layout.axis] == layout.groups * layout.group_words
             and scales.shape[layout.axis] == layout.groups
             and self.scaling.fits(words.shape, scales.shape)
+            and (self.basis is None or self.basis.fits(words.shape, layout.length, layout.axis))
         ):
             raise ValueError(
                 f"a QuantizedTensor's words {words.shape} and scales {scales.shape} no longer fit "
@@ -256,6 +268,14 @@ def grouped_values(q: QuantizedTensor) -> jax.Array:
     """`q` as float32, in the stored orientation and split into groups."""
     values = field_values(q.layout.unpack(q.words), q.layout.format)
     return _scaled(values, q, lambda part: jnp.expand_dims(part, q.layout.axis))
+
+
+def _values(q: QuantizedTensor) -> jax.Array:
+    """`q` as float32."""
+    values = q.layout.merge(grouped_values(q))
+    if q.basis is not None:
+        values = q.basis.leave(values, q.basis.outlier_rows, q.layout.axis)
+    return q.layout.swap(values)
 
 
 def is_tensor(leaf: object) -> bool:
@@ -310,6 +330,8 @@ def _cast(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
 def _dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
     # The barrier keeps JAX 0.10 from folding a closed-over tensor into a float constant.
     q, layout, axis = lax.optimization_barrier(q), q.layout, q.axis
+    if q.basis is not None:
+        return _cast(_values(q), dtype)
 
     def arrange(part: jax.Array) -> jax.Array:
         return lax.optimization_barrier(jnp.expand_dims(layout.swap(part), axis))
@@ -353,9 +375,14 @@ def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
     axis = _stored_order(q.ndim, layout)[0]
 
     def take(indices: jax.Array, leaf: jax.Array) -> jax.Array:
-        return jnp.take(leaf, indices, axis, mode="clip")  # Clipping also serves a shared scale.
+        return jnp.take(leaf, indices, axis, mode="clip")
 
     if axis == q.ndim + layout.axis:
+        if q.basis is not None:
+            raise TypeError(
+                "q[rows] cannot pick along an axis that is stored reordered, scaled or rotated; "
+                "quantize an embedding with axis=-1, or call jaxq.dequantize(q) first"
+            )
         groups = flat // layout.group_size
         chosen = dataclasses.replace(
             q,
@@ -366,7 +393,8 @@ def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
         values = field_values(layout.take(q.words, *divmod(flat, layout.group_size)), layout.format)
         values = _scaled(values, chosen, lambda part: part)
     else:
-        chosen = jax.tree.map(functools.partial(take, flat), q)
-        values = layout.swap(layout.merge(grouped_values(chosen)))
+        chosen = jax.tree.map(lambda a: take(flat, a) if a.shape[axis] > 1 else a, q)
+        chosen = dataclasses.replace(chosen, words=take(flat, q.words))
+        values = _values(chosen)
     values = jnp.where(valid.reshape(-1, *[1] * (q.ndim - 1)), _cast(values, q.dtype), jnp.nan)
     return values.reshape(*rows.shape, *q.shape[1:])

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq import checks, minifloat
+from jaxq.basis import Basis
 from jaxq.formats import BlockFormat, FloatFormat, IntFormat, SignFormat, TableFormat
 from jaxq.grid import Grid
 from jaxq.layout import Layout
@@ -28,6 +29,13 @@ _KINDS: dict[str, Any] = {
     "block": BlockFormat,
 }
 _PARTS = ("scale", "zero_point", "offset", "super_scale", "super_offset")
+_BASIS_PARTS = {
+    "order": "order",
+    "position_scale": "scale",
+    "outliers": "outliers",
+    "outlier_rows": "outlier_rows",
+}
+_LARGEST_ROTATION = 1 << 12
 # A tensor that was cut from another may keep a group longer than itself.
 _LONGEST_EXCESS = 1 << 16
 
@@ -51,6 +59,10 @@ def to_stored(q: QuantizedTensor) -> tuple[dict[str, Any], dict[str, jax.Array]]
         "scale_format": _describe(scaling.format),
         "groups_per_super_scale": scaling.run,
     }
+    if q.basis is not None:
+        description["rotation"] = q.basis.rotation
+        changes = {name: getattr(q.basis, field) for name, field in _BASIS_PARTS.items()}
+        arrays |= {name: part for name, part in changes.items() if part is not None}
     return description, {"codes": _to_stream(q.words, layout), **arrays}
 
 
@@ -73,6 +85,12 @@ def from_stored(fields: dict[str, Any], arrays: dict[str, jax.Array]) -> Quantiz
     run = _count(fields["groups_per_super_scale"])
     scale_format = None if fields["scale_format"] is None else _format(fields["scale_format"])
     scaling = Scaling(scale_format, run, columns, shape[-1] % columns if columns else 0, block)
+    basis = None
+    if "rotation" in fields:
+        changes = {field: arrays.get(name) for name, field in _BASIS_PARTS.items()}
+        arrays = {name: array for name, array in arrays.items() if name not in _BASIS_PARTS}
+        basis = Basis(length, rotation=_count(fields["rotation"]), **changes)
+        _check_basis(basis, shape, layout)
     _check_arrays(arrays, shape, layout, scaling)
 
     scale, zero_point, offset, super_scale, super_offset = map(arrays.get, _PARTS)
@@ -85,7 +103,7 @@ def from_stored(fields: dict[str, Any], arrays: dict[str, jax.Array]) -> Quantiz
     if not valid:
         raise ValueError(f"it holds a code that {layout.format.name} lacks; save it again")
     dtype = checks.float_dtype(named_dtype(fields["dtype"]), "dtype")
-    return QuantizedTensor(words, grid, layout, dtype, above, scaling)
+    return QuantizedTensor(words, grid, layout, dtype, above, scaling, basis)
 
 
 def named_dtype(name: str) -> np.dtype[Any]:
@@ -131,6 +149,21 @@ def _check_arrays(
                 f"its {name} are {array.dtype}{list(array.shape)}, where its description calls "
                 f"for {full}; save it again"
             )
+
+
+def _check_basis(basis: Basis, shape: list[int], layout: Layout) -> None:
+    size, length = basis.rotation, layout.length
+    indices = jax.tree.leaves((basis.order, basis.outliers))
+    floats = jax.tree.leaves((basis.scale, basis.outlier_rows))
+    if not (
+        basis.fits(tuple(shape), length, layout.axis)
+        and (size <= _LARGEST_ROTATION and size & size - 1 == 0 and length % size == 0)
+        and all(a.dtype == np.int32 and np.isin(a, np.arange(length)).all() for a in indices)
+        and all(jnp.issubdtype(a.dtype, jnp.floating) and np.isfinite(a).all() for a in floats)
+    ):
+        raise ValueError(
+            f"its rotation, or its {' or '.join(_BASIS_PARTS)}, is invalid; save it again"
+        )
 
 
 def _count(value: Any, least: int = 1) -> int:

@@ -1,5 +1,6 @@
 """Putting a `QuantizedTensor` together from codes and scales."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import checks, minifloat
+from jaxq.basis import Basis
 from jaxq.formats import FloatFormat, FormatLike, SignFormat, SuperGroupSize, get_element
 from jaxq.grid import Grid
 from jaxq.packing import codes_to_fields, in_runs, saturate
@@ -31,6 +33,7 @@ def from_codes(
     super_group_size: SuperGroupSize | None = None,
     super_scale: ArrayLike | None = None,
     super_offset: ArrayLike | None = None,
+    order: ArrayLike | None = None,
 ) -> QuantizedTensor:
     """Build the tensor `scale * (codes - zero_point)`, or `scale * codes + offset`, losing nothing.
 
@@ -39,6 +42,8 @@ def from_codes(
         offset: Shaped like `scale`.
         dtype: The float type that the tensor stands for.
         super_offset: What multiplies `offset`, as `super_scale` does `scale`.
+        order: The index along `axis` that each position of `codes` holds, where groups were formed
+            after a permutation, as in GPTQ's act-order.
 
     The other arguments are those of `quantize`.
 
@@ -66,7 +71,22 @@ def from_codes(
         element = plan.layout.format
         what = "the bits of a NaN or Inf" if isinstance(element, FloatFormat) else "a 0"
         raise ValueError(f"codes holds {what}, which a {element.name} tensor cannot; replace them")
-    return q
+    if order is None:
+        return q
+    length, axis = q.layout.length, q.layout.axis
+    stored = _permutation(order, length).reshape(length, *[1] * (-axis - 1))
+    return dataclasses.replace(q, basis=Basis(length, spread(stored, q.words.shape, axis)))
+
+
+def _permutation(order: ArrayLike, length: int) -> jax.Array:
+    array = checks.as_array(order)
+    fits = array.shape == (length,) and jnp.issubdtype(array.dtype, jnp.integer)
+    if not fits or (checks.is_concrete(array) and (np.sort(array) != np.arange(length)).any()):
+        raise ValueError(
+            f"order is {array.dtype}{list(array.shape)}, but must hold each integer from 0 to "
+            f"{length - 1} once; pass np.argsort of each index's group"
+        )
+    return jnp.asarray(array, jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
