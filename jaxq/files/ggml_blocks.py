@@ -26,6 +26,12 @@ class BlockType(NamedTuple):
     fields: tuple[int, ...]
     read: Callable[..., dict[str, Any]]
     scale_format: str | None = None
+    zero_point: int | None = None
+
+    @property
+    def length(self) -> int:
+        """The values in a block."""
+        return 256 if self.scale_format else self.group_size
 
 
 def _half(field: Array) -> Array:
@@ -116,7 +122,7 @@ BLOCK_TYPES = {
     "TQ1_0": BlockType("ternary", 256, (32, 16, 4, 2), _tq1_0),
     # Its fourth code means 2, which `ternary` lacks.
     "TQ2_0": BlockType(
-        "uint2", 256, (64, 2), lambda q, d: {**_plain(_planes(q, 2, 32), d), "zero_point": 1}
+        "uint2", 256, (64, 2), lambda q, d: _plain(_planes(q, 2, 32), d), zero_point=1
     ),
 }
 
@@ -132,5 +138,6 @@ def from_blocks(data: Array, name: str) -> QuantizedTensor:
         for name, part in parts.items()
     }
     if kind.scale_format:
-        parts |= {"scale_format": kind.scale_format, "super_group_size": 256}
+        parts |= {"scale_format": kind.scale_format, "super_group_size": kind.length}
+    parts["zero_point"] = kind.zero_point
     return from_codes(format=kind.format, axis=-1, group_size=kind.group_size, **parts)

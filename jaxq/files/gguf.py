@@ -2,6 +2,8 @@
 
 import functools
 import re
+import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +18,27 @@ from jaxq.files.tensors import Entry, Tensors
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _DEEPEST = 8
+_LENGTH = struct.Struct("<Q")
+_TOO_SHORT = "its header claims more than it holds; download it again"
 
 
-def open_gguf(path: Path) -> Tensors:
+class GGUFTensors(Tensors):
+    """The tensors of all the parts, and the metadata of the first."""
+
+    def __init__(self, path: Path, entries: Mapping[str, Entry], fields: Mapping[str, Any]) -> None:
+        super().__init__(path, entries)
+        self._fields = fields
+
+    def metadata(self) -> dict[str, Any]:
+        with reading(self.path):
+            return {key: field.contents() for key, field in self._fields.items()}
+
+
+def open_gguf(path: Path) -> GGUFTensors:
     found = {}
-    parts = _parts(path)
-    for part in parts:
-        reader = _open(part)
-        if (count := reader.get_field("split.count")) and count.contents() > len(parts):
+    readers = {part: _open(part) for part in _parts(path)}
+    for part, reader in readers.items():
+        if (count := reader.get_field("split.count")) and count.contents() > len(readers):
             raise ValueError(
                 f"{part} is one of {count.contents()} parts; name them as llama.cpp does, "
                 "as in model-00001-of-00002.gguf"
@@ -32,11 +47,11 @@ def open_gguf(path: Path) -> Tensors:
             if tensor.name in found:
                 raise ValueError(f"{part} repeats tensor {tensor.name!r}; use parts of one split")
             found[tensor.name] = Entry(part, functools.partial(_convert, part, tensor))
-    return Tensors(path, found)
+    return GGUFTensors(path, found, next(iter(readers.values())).fields)
 
 
 def _parts(path: Path) -> list[Path]:
-    if not (split := _SPLIT.fullmatch(path.name)):
+    if not (split := _SPLIT.fullmatch(path.name)) or not int(split[2]):
         return [path]
     stem, count = split.groups()
     parts = [path.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
@@ -50,18 +65,30 @@ def _open(path: Path) -> Any:
     gguf = require("gguf", "files")
 
     class Reader(gguf.GGUFReader):  # type: ignore[misc,name-defined]
-        """The package's reader follows any count in the header, far past the end of the file."""
+        """The package's reader follows any count in the header, far past the end of the file.
+
+        It also makes arrays for each item of a list, which takes seconds for a vocabulary.
+        """
 
         depth = 0
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
-                raise ValueError("its header claims more than it holds; download it again")
+                raise ValueError(_TOO_SHORT)
             return super()._get(offset, dtype, count, override_order)
 
         def _get_field_parts(self, offset: int, kind: int) -> Any:
             if kind == gguf.GGUFValueType.ARRAY:
-                self._get(offset + 12, np.uint8, self._get(offset + 4, np.uint64)[0])
+                item = gguf.GGUFValueType(self._get(offset, np.uint32)[0])
+                count, start = int(self._get(offset + 4, np.uint64)[0]), offset + 12
+                self._get(start, np.uint8, count)
+                types = [gguf.GGUFValueType.ARRAY, item]
+                if item in self.gguf_scalar_to_np:
+                    values = self._get(start, self.gguf_scalar_to_np[item], count)
+                    return 12 + values.nbytes, [values], [0], types
+                if item == gguf.GGUFValueType.STRING and self.byte_order != "S":
+                    texts, end = _texts(memoryview(self.data), start, count)
+                    return end - offset, texts, list(range(count)), types
             if self.depth > _DEEPEST:
                 raise ValueError(f"its header nests over {_DEEPEST} deep; download it again")
             self.depth += 1
@@ -75,6 +102,17 @@ def _open(path: Path) -> Any:
         if reader.byte_order == "S":
             raise ValueError("it is big-endian; convert it with gguf-convert-endian")
         return reader
+
+
+def _texts(data: memoryview, start: int, count: int) -> tuple[list[memoryview], int]:
+    """The bytes of `count` strings, and where they end."""
+    texts, end = [], start
+    for _ in range(count):
+        start = end + _LENGTH.size
+        if start > len(data) or (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
+            raise ValueError(_TOO_SHORT)
+        texts.append(data[start:end])
+    return texts, end
 
 
 def _convert(path: Path, tensor: Any) -> Any:

@@ -1,0 +1,123 @@
+"""Writing GGUF files."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxq.export.ggml_blocks import block_type, to_blocks
+from jaxq.extras import require
+from jaxq.files.problems import check_scales
+from jaxq.files.writing import replacing
+from jaxq.paths import naming
+from jaxq.tensor import QuantizedTensor
+
+_PLAIN_TYPES = {"bfloat16": "BF16"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+    for kind, sizes in {"float": (16, 32, 64), "int": (8, 16, 32, 64)}.items()
+    for bits in sizes
+}
+# What ggml can load.
+_LONGEST_NAME = 63
+_MOST_AXES = 4
+
+
+def to_gguf(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Write quantized tensors and arrays to a GGUF file. A failure leaves an earlier file whole.
+
+    A quantized tensor, `[out, in]` with groups along `in`, takes the smallest block type that holds
+    every value exactly. If there is none, the error says how to quantize it.
+
+    Args:
+        metadata: Strings, numbers, and lists of one of those, by key. A Python int is a uint32, or
+            an int32 in a list, and a float is a float32. NumPy values keep their types.
+    """
+    gguf, target = require("gguf", "files"), Path(path).expanduser()
+    if target.is_dir() or not target.parent.is_dir():
+        raise OSError(f"cannot write to {target}; name a file in a folder that exists")
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors is a {type(tensors).__name__}; pass a dict from names to tensors")
+    defaults = {"general.architecture": "unknown", "general.quantization_version": 2}
+    fields = defaults | dict(metadata or {})
+    writer = gguf.GGUFWriter(None, fields.pop("general.architecture"))
+    for key, value in fields.items():
+        with naming(f"metadata {key!r}"):
+            _add_field(gguf, writer, key, value)
+    kinds = {}
+    for name, tensor in tensors.items():
+        with naming(f"tensor {name!r}"):
+            kinds[name] = _type_of(name, tensor)
+        kind = gguf.GGMLQuantizationType[kinds[name]]
+        length, size = gguf.GGML_QUANT_SIZES[kind]
+        # With any dtype but uint8, the package takes the shape as one of values, not of bytes.
+        writer.add_tensor_info(name, tensor.shape, np.float32, tensor.size // length * size, kind)
+
+    with replacing(target) as draft:
+        try:
+            writer.write_header_to_file(draft)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            writer.write_padding(writer.fout[0], writer.fout[0].tell())
+            for name, tensor in tensors.items():
+                writer.write_tensor_data(_data(tensor, kinds[name]))
+        finally:
+            writer.close()
+
+
+def _type_of(name: str, tensor: Any) -> str:
+    if not isinstance(tensor, QuantizedTensor | jax.Array | np.ndarray):
+        raise TypeError(f"it is a {type(tensor).__name__}; pass a flat dict of tensors and arrays")
+    if not isinstance(name, str) or len(name.encode()) > _LONGEST_NAME:
+        raise ValueError(f"GGUF names are strings of up to {_LONGEST_NAME} bytes; rename it")
+    if not 1 <= tensor.ndim <= _MOST_AXES:
+        raise ValueError(f"it has {tensor.ndim} axes, and GGUF 1 to {_MOST_AXES}; reshape it")
+    if isinstance(tensor, QuantizedTensor):
+        check_scales(tensor)
+        return block_type(tensor)
+    if tensor.dtype.name not in _PLAIN_TYPES:
+        raise TypeError(f"GGUF has no {tensor.dtype}; cast it to one of {', '.join(_PLAIN_TYPES)}")
+    return _PLAIN_TYPES[tensor.dtype.name]
+
+
+def _data(tensor: Any, kind: str) -> NDArray[Any]:
+    if isinstance(tensor, QuantizedTensor):
+        return to_blocks(tensor, kind)
+    return np.asarray(tensor).astype(tensor.dtype.name, copy=False)  # In this machine's byte order.
+
+
+def _add_field(gguf: Any, writer: Any, key: str, value: Any) -> None:
+    is_list = isinstance(value, list | tuple) or np.ndim(value) == 1
+    items = list(value) if is_list else [value]
+    if items and all(isinstance(item, str) for item in items):
+        kind = gguf.GGUFValueType.STRING
+    else:
+        numbers = np.asarray(items)
+        if not hasattr(value, "dtype"):
+            numbers = numbers.astype(_default_dtype(numbers, is_list))
+        kind = gguf.GGUFValueType.__members__.get(numbers.dtype.name.upper())
+        if kind is None or numbers.ndim != 1 or not items:
+            raise TypeError("pass a string, a number, or a list of one of those that is not empty")
+        items = numbers.tolist()
+    if key == "general.alignment":
+        writer.add_custom_alignment(value)
+    elif is_list:
+        writer.add_key_value(key, items, gguf.GGUFValueType.ARRAY, kind)
+    else:
+        writer.add_key_value(key, items[0], kind)
+
+
+def _default_dtype(numbers: NDArray[Any], is_list: bool) -> Any:
+    if numbers.dtype.kind == "f":
+        return np.float32
+    if numbers.dtype.kind != "i":
+        return numbers.dtype
+    wanted = (np.int32, np.int64) if is_list else (np.uint32, np.int32, np.int64)
+    return next(dtype for dtype in wanted if (numbers.astype(dtype) == numbers).all())
