@@ -4,6 +4,7 @@ model = llm.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="int4")
 model.generate("The capital of France is", max_tokens=20)
 """
 
-from jaxq.llm.model import Model, load
+from jaxq.llm.loading import load
+from jaxq.llm.model import Model
 
 __all__ = ["Model", "load"]

@@ -15,7 +15,8 @@ from jax import lax
 
 import jaxq
 from jaxq.llm.config import Config
-from jaxq.llm.weights import Layer, Matrix, Weights
+from jaxq.llm.matrices import Matrix, Projection
+from jaxq.llm.weights import Layer, Weights
 
 Activations: TypeAlias = Literal["int8"] | None
 
@@ -75,7 +76,8 @@ class Decoder:
         self, embedding: Matrix, tokens: jax.Array, start: jax.Array
     ) -> tuple[jax.Array, _Positions]:
         half = self.config.head_width // 2
-        frequencies = (self.config.rope_theta ** (-np.arange(half) / half)).astype(np.float32)
+        frequencies = self.config.rope_theta ** (-np.arange(half) / half)
+        frequencies = (frequencies / (self.config.rope_factors or 1)).astype(np.float32)
         angles = (start + jnp.arange(len(tokens)))[:, None, None] * frequencies
         sin = jnp.sin(angles) * np.array([[-1], [1]], np.float32)
         return embedding[tokens], _Positions(start, jnp.cos(angles), sin)
@@ -85,7 +87,9 @@ class Decoder:
         self, layer: Layer, cache: LayerCache, hidden: jax.Array, positions: _Positions
     ) -> tuple[jax.Array, LayerCache]:
         joined = self._project(self._normalize(hidden, layer.attention_norm), layer.query_key_value)
-        attended, cache = self._attend(joined, cache, positions)
+        if layer.attention_bias is not None:
+            joined += layer.attention_bias
+        attended, cache = self._attend(layer, joined, cache, positions)
         hidden += self._project(attended, layer.attention_out)
 
         joined = self._project(self._normalize(hidden, layer.mlp_norm), layer.gate_up)
@@ -93,12 +97,15 @@ class Decoder:
         return hidden + self._project(jax.nn.silu(gate) * up, layer.down), cache
 
     def _attend(
-        self, query_key_value: jax.Array, cache: LayerCache, positions: _Positions
+        self, layer: Layer, query_key_value: jax.Array, cache: LayerCache, positions: _Positions
     ) -> tuple[jax.Array, LayerCache]:
         heads, kv_heads, width = self.config.heads, self.config.kv_heads, self.config.head_width
         count, slots = len(query_key_value), cache.values.shape[1]
         by_head = query_key_value.reshape(count, -1, width).swapaxes(0, 1)
         queries, keys, values = jnp.split(by_head, [heads, heads + kv_heads])
+        if layer.query_norm is not None and layer.key_norm is not None:
+            queries = self._normalize(queries, layer.query_norm)
+            keys = self._normalize(keys, layer.key_norm)
         cache = LayerCache(
             _write(cache.keys, _rotate(keys, positions).mT, positions.start, 2),
             _write(cache.values, values, positions.start, 1),
@@ -108,7 +115,8 @@ class Decoder:
         queries = (_rotate(queries, positions) * width**-0.5).reshape(kv_heads, -1, width)
         scores = jnp.einsum("hqw,hws->hqs", queries, cache.keys, precision=_full_precision())
         query_positions = positions.start + jnp.arange(scores.shape[1]) % count
-        scores = jnp.where(jnp.arange(slots) <= query_positions[:, None], scores, -jnp.inf)
+        ages = query_positions[:, None] - jnp.arange(slots)
+        scores = jnp.where((ages >= 0) & (ages < (self.config.window or slots)), scores, -jnp.inf)
         shares = jax.nn.softmax(scores)
         mixed = jnp.einsum("hqs,hsw->hqw", shares, cache.values, precision=_full_precision())
         return mixed.reshape(heads, count, width).swapaxes(0, 1).reshape(count, -1), cache
@@ -117,7 +125,9 @@ class Decoder:
         mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
         return x * lax.rsqrt(mean_square + self.config.norm_epsilon) * gain
 
-    def _project(self, x: jax.Array, matrix: Matrix) -> jax.Array:
+    def _project(self, x: jax.Array, matrix: Projection) -> jax.Array:
+        if isinstance(matrix, tuple):
+            return jnp.concatenate([self._project(x, part) for part in matrix], axis=-1)
         if not isinstance(matrix, jax.Array):
             return jaxq.dot(x, matrix.T, activations=self.activations)
         if len(x) == 1:  # JAX 0.12.2 decodes 1.4 times as fast with the matrix on the left.

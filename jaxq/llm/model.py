@@ -1,29 +1,17 @@
-"""`load`, and the model that it returns. Arguments are checked here, on the host."""
+"""The model that `load` returns. Arguments are checked here, on the host."""
 
 import numbers
-import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-import jaxq
-from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, shard_names
-from jaxq.files.folders import ModelFiles
-from jaxq.llm.checkpoint import Checkpoint
-from jaxq.llm.config import CONFIG_FILE, GENERATION_FILE, read_config
-from jaxq.llm.decoder import Activations, Decoder
+from jaxq.llm import saving
+from jaxq.llm.decoder import Decoder
 from jaxq.llm.generation import Tokens, greedy_tokens, sequence_logits
 from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
-from jaxq.llm.weights import Matrix, Weights, read_weights
-
-if TYPE_CHECKING:
-    from jaxq.formats import FormatLike
-    from jaxq.quantization.fitting import Method
-    from jaxq.quantization.planning import GroupSize
+from jaxq.llm.weights import Weights, check_weights
 
 
 class Model:
@@ -52,6 +40,19 @@ class Model:
                 "or pass token ids to logits or generate_tokens"
             )
         return self._tokenizer
+
+    def with_weights(self, weights: Weights) -> "Model":
+        """This model with another tree like `self.weights`, whose matrices may be in any format."""
+        check_weights(weights, self.config)
+        return Model(self._decoder, weights, self._tokenizer)
+
+    def save(self, folder: saving.Target) -> None:
+        """Write a folder for `load`. It replaces an earlier save whole, or not at all."""
+        saving.save_folder(folder, self.weights, self.config, self._tokenizer)
+
+    def to_gguf(self, path: saving.Target) -> None:
+        """Write a file for llama.cpp, with the weights exactly as they are, or raise."""
+        saving.save_gguf(path, self.weights, self.config, self._tokenizer)
 
     def logits(self, tokens: ArrayLike) -> jax.Array:
         """Float32 [T, vocabulary] for T token ids. Row t scores the token after `tokens[t]`."""
@@ -127,44 +128,3 @@ class Model:
                 f"{self.config.vocabulary - 1}; use this model's own tokenizer"
             )
         return ids.astype(np.int32)
-
-
-def load(
-    source: str | os.PathLike[str],
-    format: "FormatLike | None" = None,
-    *,
-    group_size: "GroupSize | None" = None,
-    fit: "Method" = "mse",
-    activations: Activations = "int8",
-) -> Model:
-    """Loads a Llama model, quantizing each matrix as it is read.
-
-    Args:
-        source: A hub id, or a folder with `config.json` and safetensors weights.
-        format: The format of every matrix, as in `jaxq.quantize`. None keeps them in float32.
-        group_size: As in `jaxq.quantize`. Groups run along each matrix's input axis.
-        fit: As in `jaxq.quantize`. "minmax" loads faster, and rounds a little worse.
-        activations: "int8" rounds the inputs of quantized matrices, for speed, and None does not.
-            A float32 model never rounds them.
-    """
-
-    def convert(matrix: jax.Array) -> Matrix:
-        if format is None:
-            return matrix
-        return jaxq.quantize(matrix, format, axis=-1, group_size=group_size, fit=fit)
-
-    if activations not in ("int8", None):
-        raise ValueError(f"activations is {activations!r}; use 'int8' or None")
-    if format is None and group_size is not None:
-        raise ValueError(f"group_size is {group_size!r} but format is None; pass a format too")
-    # A dry run reports a bad format or group size before anything is downloaded.
-    jax.eval_shape(lambda: convert(jnp.ones((256, 256), jnp.float32)))
-
-    files = ModelFiles(source)
-    files.fetch(CONFIG_FILE, GENERATION_FILE, SINGLE_FILE + INDEX_SUFFIX)
-    config = read_config(files.folder)  # Refuses an unsupported model before the large download.
-    files.fetch(TOKENIZER_FILE, *shard_names(files.folder / SINGLE_FILE))
-    tokenizer_file = files.folder / TOKENIZER_FILE
-    tokenizer = Tokenizer(tokenizer_file) if tokenizer_file.is_file() else None
-    weights = read_weights(Checkpoint(files.folder), config, convert)
-    return Model(Decoder(config, activations), weights, tokenizer)

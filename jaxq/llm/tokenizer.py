@@ -6,25 +6,39 @@ from pathlib import Path
 
 from jaxq.extras import require
 from jaxq.files.folders import read_json
+from jaxq.llm.config import Fields
 
 TOKENIZER_FILE = "tokenizer.json"
+SETTINGS_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
+    """The tokenizer in `path`. For a file of another kind, `fields` is its `tokenizer.json`.
+
+    Attributes:
+        definition: The text of `tokenizer.json`.
+        settings: The fields of `tokenizer_config.json`, the chat template among them.
+    """
+
+    def __init__(
+        self, path: Path, fields: Fields | None = None, settings: Fields | None = None
+    ) -> None:
         tokenizers = require("tokenizers", "llm")
         # Padding or truncation left over from training would silently change a prompt.
-        fields = read_json(path) | {"padding": None, "truncation": None}
+        fields = (fields or read_json(path)) | {"padding": None, "truncation": None}
+        self.definition = json.dumps(fields)
+        self.settings = settings or {}
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(json.dumps(fields))
+            tokenizer = tokenizers.Tokenizer.from_str(self.definition)
             # tokenizers 1.0 moved encode and decode to a compiled object.
             self._codec = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # tokenizers 0.x raises nothing more specific.
             raise ValueError(f"{path} is not a valid tokenizer ({error}); replace it") from error
 
-    def encode(self, text: str) -> list[int]:
-        """Includes the special tokens that the tokenizer adds, such as a beginning of sequence."""
-        return list(self._codec.encode(text).ids)
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """By default with the tokens that the tokenizer adds, such as a beginning of sequence."""
+        return list(self._codec.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, tokens: Sequence[int], *, after: Sequence[int] = ()) -> str:
         """The text that `tokens` add to the tokens in `after`, without special tokens."""
@@ -34,3 +48,29 @@ class Tokenizer:
         if whole.startswith(before):
             return whole[len(before) :]
         return str(self._codec.decode(list(tokens)))  # The two share a character's bytes.
+
+    def special_token(self, role: str) -> str | None:
+        """The text of the token for a role such as "bos", if the settings name one."""
+        token = self.settings.get(f"{role}_token")
+        token = token.get("content") if isinstance(token, dict) else token
+        return token if isinstance(token, str) else None
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):  # Some models have others too, such as one for tools.
+            named = (each for each in template if isinstance(each, dict))
+            template = next((t.get("template") for t in named if t.get("name") == "default"), None)
+        return template if isinstance(template, str) else None
+
+
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    if not (folder / TOKENIZER_FILE).is_file():
+        return None
+    settings = read_json(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}
+    if (template := folder / TEMPLATE_FILE).is_file():
+        try:
+            settings["chat_template"] = template.read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{template} is not UTF-8 ({error}); save it as that") from error
+    return Tokenizer(folder / TOKENIZER_FILE, settings=settings)

@@ -82,9 +82,11 @@ def random_tensors(config):
         "mlp.up_proj": (mlp, width),
         "mlp.down_proj": (width, mlp),
     }
-    shapes = {"model.embed_tokens": (len(WORDS), width), "model.norm": (width,)}
+    if config["model_type"] == "qwen3":
+        layer |= dict.fromkeys(["self_attn.q_norm", "self_attn.k_norm"], (config["head_dim"],))
+    shapes = {"model.embed_tokens": (config["vocab_size"], width), "model.norm": (width,)}
     if not config["tie_word_embeddings"]:
-        shapes["lm_head"] = (len(WORDS), width)
+        shapes["lm_head"] = (config["vocab_size"], width)
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     rng = np.random.default_rng(0)
@@ -92,6 +94,9 @@ def random_tensors(config):
         f"{name}.weight": np.float32(rng.normal(len(shape) == 1, shape[-1] ** -0.5, shape))
         for name, shape in shapes.items()
     }
+    if config["model_type"] == "qwen2":
+        for name in [name for name in shapes if name.endswith(("q_proj", "k_proj", "v_proj"))]:
+            tensors[f"{name}.bias"] = rng.standard_normal(shapes[name][0], np.float32)
     tensors["model.embed_tokens.weight"] *= 4  # Or greedy decoding soon repeats one token.
     return tensors
 

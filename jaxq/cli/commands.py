@@ -1,0 +1,32 @@
+"""The group of subcommands."""
+
+from collections.abc import Sequence
+
+import click
+
+from jaxq.cli import fail
+from jaxq.cli.generate import generate
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="jaxq")
+def jaxq() -> None:
+    """Run, measure and inspect quantized language models.
+
+    A MODEL is a Hugging Face hub id, a model's folder or a GGUF file.
+    """
+
+
+jaxq.add_command(generate)
+
+
+def run(arguments: Sequence[str] | None) -> int:
+    try:
+        return jaxq.main(arguments, "jaxq", standalone_mode=False) or 0
+    except click.Abort as error:
+        raise KeyboardInterrupt from error
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        return fail(error.format_message(), error.exit_code)

@@ -1,0 +1,29 @@
+"""Options and output that commands share. Results go to stdout, and progress to stderr."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+
+
+def note(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def print_json(fields: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(fields, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def printable(text: str) -> str:
+    """A name from a file must not steer the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
