@@ -9,15 +9,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxq import checks
 from jaxq.paths import flatten_with_paths, match_rules
 from jaxq.tensor import QuantizedTensor
 from jaxq.tracing.view import Adapted, View
-from jaxq.tracing.wrapping import is_weight
+from jaxq.tracing.wrapping import is_matrix, is_weight
 
 Adapters = Mapping[str, Mapping[str, jax.Array]]
+
+# Between the paths of a shared weight, in the key of its one adapter. `jit` keeps no other trace
+# of the sharing.
+_TIE = "|"
+# No convolution's window has this many places.
+_WINDOW = 64
 
 
 def init(params: Any, rules: Mapping[str, int | None], *, key: jax.Array) -> Adapters:
@@ -25,23 +30,29 @@ def init(params: Any, rules: Mapping[str, int | None], *, key: jax.Array) -> Ada
 
     For a weight `[*stack, K, *outputs]` with groups along K, `a` is `[*stack, K, rank]` and `b` is
     `[*stack, rank, *outputs]`. For floats, and with groups along the last axis, K is second to
-    last, so one adapter means the same on a matrix however that is stored.
+    last, so one adapter means the same on a matrix however that is stored. A convolution's
+    `[out, in, *window]` kernel is one matrix, with `out` as K.
     """
     paths, leaves, _ = flatten_with_paths(params, is_weight)
-    matrices = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if _is_matrix(leaf)}
+    matrices = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if is_matrix(leaf)}
     patterns, adapters = match_rules(rules, list(matrices)), {}
-    for index, (path, weight) in enumerate(matrices.items()):
-        if path not in patterns or (rank := rules[patterns[path]]) is None:
+    shared: dict[int, list[str]] = {}
+    for path, weight in matrices.items():
+        shared.setdefault(id(weight), []).append(path)
+    for index, tied in enumerate(shared.values()):
+        hits, path, weight = set(map(patterns.get, tied)), _TIE.join(tied), matrices[tied[0]]
+        if (rank := next((rules[pattern] for pattern in rules if pattern in hits), None)) is None:
             continue
         if checks.integer(rank, f"the rank for {path}") < 1:
             raise ValueError(
                 f"the rank for {path} is {rank}; use 1 or more, or None for no adapter"
             )
-        stack, depth, outputs = _sizes(weight)
-        shapes = {"a": (*stack, depth, rank), "b": (*stack, rank, *outputs)}
+        axis, is_input = _split_axis(weight)
+        shapes = _shapes(weight.shape, axis, rank)
         adapters[path] = {name: jnp.zeros(shape, jnp.float32) for name, shape in shapes.items()}
         # The factor that meets the input is the random one.
-        name, inputs = ("b", outputs[0]) if _axis(weight) == -1 else ("a", depth)
+        name = "a" if is_input else "b"
+        inputs = weight.shape[axis] if is_input else math.prod(weight.shape[axis + 1 :])
         noise = jax.random.normal(jax.random.fold_in(key, index), shapes[name], jnp.float32)
         adapters[path][name] = noise / math.sqrt(inputs)
     return adapters
@@ -59,36 +70,44 @@ def merge(params: Any, adapters: Adapters, scale: float = 1.0) -> Any:
 
 def _map(finish: Callable[[Adapted], Any], params: Any, adapters: Adapters, scale: float) -> Any:
     paths, leaves, structure = flatten_with_paths(params, is_weight)
-    if unknown := adapters.keys() - set(paths):
-        raise ValueError(f"params has no {min(unknown)}; pass the tree that the adapters are for")
-    return structure.unflatten(
-        finish(_adapted(leaf, adapters[path], scale, path)) if path in adapters else leaf
-        for path, leaf in zip(paths, leaves, strict=True)
-    )
+    given = dict(zip(paths, leaves, strict=True))
+    results = dict(given)
+    for name, adapter in adapters.items():
+        finished: dict[int, Any] = {}  # A shared weight stays shared.
+        for path in [name] if name in given else name.split(_TIE):
+            if path not in given:
+                raise ValueError(f"params has no {path}; pass the tree that the adapters are for")
+            if id(weight := given[path]) not in finished:
+                finished[id(weight)] = finish(_adapted(weight, adapter, scale, path))
+            results[path] = finished[id(weight)]
+    return structure.unflatten(results[path] for path in paths)
 
 
 def _adapted(weight: Any, adapter: Mapping[str, jax.Array], scale: float, path: str) -> Adapted:
-    (stack, depth, outputs), a, b = _sizes(weight), adapter["a"], adapter["b"]
-    rank = a.shape[-1]
-    if (a.shape, b.shape) != ((*stack, depth, rank), (*stack, rank, *outputs)):
+    if isinstance(weight, Adapted):
+        raise ValueError(f"{path} has an adapter already; pass the tree from before lora.attach")
+    shape, a, b = weight.shape, adapter["a"], adapter["b"]
+    axis, rank = a.ndim - 2, a.shape[-1]
+    if not 0 <= axis < len(shape) - 1 or {"a": a.shape, "b": b.shape} != _shapes(shape, axis, rank):
         raise ValueError(
-            f"{path}: an adapter of {a.shape} and {b.shape} does not fit shape {weight.shape}; "
+            f"{path}: an adapter of {a.shape} and {b.shape} does not fit shape {shape}; "
             "make it with lora.init on these params"
         )
-    a = jnp.moveaxis(a, -1, 0).reshape(rank, *stack, depth, *[1] * len(outputs))
-    b = scale * jnp.moveaxis(b, len(stack), 0).reshape(rank, *stack, 1, *outputs)
-    return Adapted(weight, a, b)
+    a = jnp.expand_dims(jnp.moveaxis(a, -1, 0), range(axis + 2, len(shape) + 1))
+    return Adapted(weight, a, scale * jnp.expand_dims(jnp.moveaxis(b, axis, 0), axis + 1))
 
 
-def _is_matrix(leaf: Any) -> bool:
-    kinds = jax.Array | np.ndarray | QuantizedTensor
-    return isinstance(leaf, kinds) and leaf.ndim > 1 and jnp.issubdtype(leaf.dtype, jnp.floating)
+def _split_axis(weight: Any) -> tuple[int, bool]:
+    """The last axis that `a` runs along, and whether that one meets the input."""
+    shape = weight.shape
+    grouped = len(shape) + (weight.axis if isinstance(weight, QuantizedTensor) else -2)
+    is_last = grouped == len(shape) - 1
+    outputs = shape[-2] if is_last else math.prod(shape[grouped + 1 :])
+    # Many matrices of a few outputs each are really a kernel's output channels.
+    if grouped - is_last > 0 and outputs < min(shape[0], _WINDOW):
+        return 0, False
+    return grouped - is_last, not is_last
 
 
-def _axis(weight: Any) -> int:
-    return weight.axis if isinstance(weight, QuantizedTensor) else -2
-
-
-def _sizes(weight: Any) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
-    shape, axis = weight.shape, min(_axis(weight), -2)
-    return shape[:axis], shape[axis], shape[axis + 1 :]
+def _shapes(shape: tuple[int, ...], axis: int, rank: int) -> dict[str, tuple[int, ...]]:
+    return {"a": (*shape[: axis + 1], rank), "b": (*shape[:axis], rank, *shape[axis + 1 :])}

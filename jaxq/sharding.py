@@ -1,7 +1,7 @@
 """Running on arrays whose sharding is part of their type."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +32,19 @@ def axis_names(axes: Any) -> tuple[Any, ...]:
 def shard_count(mesh: Any, axes: Any) -> int:
     """How many shards an entry of a `PartitionSpec` makes."""
     return math.prod(mesh.shape[name] for name in axis_names(axes))
+
+
+def leaf_specs(tree: Any, spec: Sequence[Any]) -> Any:
+    """A `PartitionSpec` for each array of a weight, whose last axes `spec` is for.
+
+    An axis of size 1, as that of a shared scale, is not split.
+    """
+
+    def leaf_spec(leaf: jax.Array) -> PartitionSpec:
+        pairs = zip([*[None] * (leaf.ndim - len(spec)), *spec], leaf.shape, strict=True)
+        return PartitionSpec(*(axes if size > 1 else None for axes, size in pairs))
+
+    return jax.tree.map(leaf_spec, tree)
 
 
 def resharded(x: jax.Array, spec: list[Any]) -> jax.Array:

@@ -8,7 +8,7 @@ from jax import lax
 import jaxq
 from jaxq import lora
 
-IDS = jnp.array([3, 49, 0])
+IDS = jnp.arange(17) * 3
 
 
 def normal(*shape):
@@ -37,12 +37,10 @@ def qparams():
 def test_adapters_start_as_no_change_and_act_as_their_merged_weights(qparams):
     adapters = lora.init(qparams, {"*": 2}, key=jax.random.key(0))
     wrapped = jaxq.wrap(apply)
-    np.testing.assert_allclose(
-        wrapped(lora.attach(qparams, adapters), IDS), wrapped(qparams, IDS), atol=1e-6
-    )
+    assert all(pair["a"].any() != pair["b"].any() for pair in adapters.values())
 
     adapters = jax.tree.map(lambda x: normal(*x.shape), adapters)
-    merged, (a, b) = lora.merge(qparams, adapters, scale=2), adapters["layers"].values()
+    merged, (a, b) = jax.jit(lora.merge)(qparams, adapters, 2), adapters["layers"].values()
     np.testing.assert_allclose(
         merged["layers"], jaxq.dequantize(qparams["layers"]) + 2 * a @ b, atol=1e-6
     )
@@ -72,14 +70,58 @@ def test_training_with_optax_forms_no_float_matrix():
     assert step.lower(*state, q).compile().memory_analysis().temp_size_in_bytes < 1024 * 1024
 
 
-def test_an_adapter_inside_a_custom_derivative_is_refused():
-    product = jax.custom_vjp(jnp.dot)
-    product.defvjp(lambda x, w: (x @ w, w), lambda w, g: (g @ w.T, None))
-    q = {"w": jaxq.quantize(normal(32, 8), "int4")}
-    adapters = lora.init(q, {"w": 1}, key=jax.random.key(0))
-    layer = jaxq.wrap(lambda p: product(normal(32), p["w"]).sum())
-    with pytest.raises(TypeError, match="w passes through custom_vjp_call"):
-        jax.grad(lambda a: layer(lora.attach(q, a)))(adapters)
+@pytest.mark.parametrize("custom", [jax.custom_jvp, jax.custom_vjp])
+def test_an_adapter_trains_by_a_custom_derivative(custom):
+    product = custom(lambda x, w: x @ w)
+    if custom is jax.custom_jvp:
+        product.defjvp(lambda p, t: (product(*p), t[0] @ p[1] + 3 * p[0] @ t[1]))
+    else:
+        product.defvjp(lambda x, w: (x @ w, x), lambda x, g: (None, 3 * x.T @ g))
+    q = {"w": jaxq.quantize(normal(8, 32), "int4", axis=-1)}
+    adapters = {"w": {"a": normal(8, 2), "b": normal(2, 32)}}
+
+    def loss(p):
+        return jnp.sin(product(normal(17, 32), p["w"].T)).sum()
+
+    packed = jax.jit(jax.grad(lambda a: jaxq.wrap(loss)(lora.attach(q, a))))
+    plain = jax.jit(jax.grad(lambda a: loss(lora.merge(q, a))))
+    chex.assert_trees_all_close(packed(adapters), plain(adapters), atol=1e-5)
+
+
+def test_a_kernel_with_its_outputs_first_is_one_matrix():
+    q, x = {"k": jaxq.quantize(normal(16, 32, 3), "int4", axis=1)}, normal(1, 32, 4)
+    adapters = jax.eval_shape(lambda: lora.init(q, {"k": 2}, key=jax.random.key(0)))
+    assert jax.tree.map(jnp.shape, adapters) == {"k": {"a": (16, 2), "b": (2, 32, 3)}}
+    a, b = normal(16, 2), normal(2, 32, 3)
+
+    def convolve(p):
+        return lax.conv(x, p["k"], (1,), "SAME")
+
+    expected = convolve({"k": jaxq.dequantize(q["k"]) + np.tensordot(a, b, 1)})
+    result = jaxq.wrap(convolve)(lora.attach(q, {"k": {"a": a, "b": b}}))
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def test_a_shared_weight_has_one_adapter_and_stays_shared(qparams):
+    tied = {"embed": qparams["embed"], "head": qparams["embed"]}
+    adapters = lora.init(tied, {"head": 2}, key=jax.random.key(0))
+    assert list(adapters) == ["embed|head"]
+    adapters = jax.tree.map(lambda x: normal(*x.shape), adapters)
+    merged = lora.merge(tied, adapters)
+    assert merged["embed"] is merged["head"]
+    for weight in jax.jit(lora.merge)(tied, adapters).values():  # Here they are two arguments.
+        np.testing.assert_allclose(weight, merged["head"], atol=1e-6)
+
+
+def test_the_report_and_errors_of_attached_adapters(qparams):
+    q, a, b = {"w": qparams["embed"]}, normal(50, 2), normal(2, 64)
+    attached, floats = lora.attach(q, {"w": {"a": a, "b": b}}), jaxq.dequantize(q["w"])
+    (row,) = jaxq.report({"w": floats}, attached).rows
+    assert row.nbytes == q["w"].nbytes + a.nbytes + b.nbytes
+    assert row.error == pytest.approx(np.linalg.norm(a @ b) / np.linalg.norm(floats), rel=1e-4)
+    assert "rank 2" in row.note
+    with pytest.raises(TypeError, match=r"jaxq\.wrap"):
+        normal(50) @ attached["w"]
 
 
 def test_a_rule_that_matches_nothing(qparams):

@@ -7,17 +7,19 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxq.paths import flatten_with_paths
 from jaxq.regrouping import SplitGroupError, with_border
-from jaxq.sharding import shard_count
-from jaxq.tensor import QuantizedTensor, is_tensor, per_column
+from jaxq.sharding import leaf_specs, shard_count
+from jaxq.tensor import QuantizedTensor, per_column
+from jaxq.tracing.view import Adapted
+from jaxq.tracing.wrapping import is_weight
 
 
 def shard(tree: Any, shardings: Any) -> Any:
     """`jax.device_put`, where a quantized tensor takes the sharding of the weight it stands for.
 
-    Codes and scales are split alike, along any axes. `shardings` is one sharding, or a tree of them
-    that is a prefix of the float tree. It raises if a shard would split a group.
+    Codes, scales and adapters are split alike, along any axes. `shardings` is one sharding, or a
+    tree of them that is a prefix of the float tree. It raises if a shard would split a group.
     """
-    paths, leaves, structure = flatten_with_paths(tree, is_tensor)
+    paths, leaves, structure = flatten_with_paths(tree, is_weight)
     outline = structure.unflatten(range(len(leaves)))
     each = jax.tree.broadcast(shardings, outline, is_leaf=lambda x: x is None)
     placed: dict[tuple[int, Any], Any] = {}
@@ -30,7 +32,7 @@ def shard(tree: Any, shardings: Any) -> Any:
         if (id(leaf), sharding) not in placed:  # A shared array stays shared.
             pair = (
                 _split(leaf, sharding, path or "the tensor")
-                if is_tensor(leaf)
+                if is_weight(leaf)
                 else (leaf, sharding)
             )
             placed[id(leaf), sharding] = jax.device_put(*pair)
@@ -38,8 +40,8 @@ def shard(tree: Any, shardings: Any) -> Any:
     return structure.unflatten(results)
 
 
-def _split(q: QuantizedTensor, sharding: Sharding | None, path: str) -> tuple[Any, Any]:
-    """A tensor that can be cut as `sharding` asks, and the shardings of its leaves."""
+def _split(q: Any, sharding: Sharding | None, path: str) -> tuple[Any, Any]:
+    """A weight that can be cut as `sharding` asks, and the shardings of its leaves."""
     if not isinstance(sharding, NamedSharding):
         return q, sharding
     shape, mesh = q.shape, sharding.mesh
@@ -53,6 +55,15 @@ def _split(q: QuantizedTensor, sharding: Sharding | None, path: str) -> tuple[An
         raise ValueError(
             f"{path}: shape {shape} cannot be cut into {tuple(counts)}; shard another axis"
         )
+
+    def shardings(tree: Any) -> Any:
+        return jax.tree.map(lambda own: sharding.update(spec=own), leaf_specs(tree, spec))
+
+    if isinstance(q, Adapted):
+        base, of_base = _split(q.base, sharding, path)
+        return Adapted(base, q.a, q.b), Adapted(of_base, *shardings((q.a, q.b)))
+    if not isinstance(q, QuantizedTensor):
+        return q, sharding
     if q.layout.swapped:
         spec[-2:], counts[-2:] = spec[:-3:-1], counts[:-3:-1]
     if q.scaling.columns and q.words.shape[-1] // counts[-1] % q.scaling.columns and counts[-1] > 1:
@@ -62,9 +73,4 @@ def _split(q: QuantizedTensor, sharding: Sharding | None, path: str) -> tuple[An
             q = with_border(q, q.layout.length // count)
         except SplitGroupError as error:
             raise ValueError(f"{path} cannot be split over {count} devices: {error}") from None
-
-    def leaf_sharding(leaf: jax.Array) -> NamedSharding:
-        own = (axes if size > 1 else None for axes, size in zip(spec, leaf.shape, strict=True))
-        return sharding.update(spec=PartitionSpec(*own))
-
-    return q, jax.tree.map(leaf_sharding, q)
+    return q, shardings(q)

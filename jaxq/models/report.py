@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,9 @@ import numpy as np
 from jaxq.models import reasons
 from jaxq.paths import flatten_with_paths
 from jaxq.rounding import divide
-from jaxq.tensor import QuantizedTensor, dequantize, is_tensor
+from jaxq.tensor import QuantizedTensor
+from jaxq.tracing.view import Adapted, View
+from jaxq.tracing.wrapping import is_weight
 
 _HEADINGS = ("tensor", "shape", "format", "bits", "error", "bytes", "note")
 _NUMBERS = range(3, 6)
@@ -90,35 +93,45 @@ def report(params: Any, qparams: Any) -> Report:
             raise ValueError(
                 f"params and qparams differ at {path}; pass a tree and its quantized form"
             )
-    why, rows = reasons.recall(qparams), []
+    why, rows = reasons.recall(jax.tree.map(_base, qparams, is_leaf=is_weight)), []
     first_paths: dict[int, str] = {}
     for path, tensor in tensors.items():
         first = first_paths.setdefault(id(tensor), path)
-        if isinstance(tensor, QuantizedTensor):
-            format, note = tensor.format.name, f"axis {tensor.axis}, groups of {tensor.group_size}"
-            error = float(_error(originals[path], tensor))
+        if isinstance(base := _base(tensor), QuantizedTensor):
+            format, note = base.format.name, f"axis {base.axis}, groups of {base.group_size}"
         else:
-            format, note, error = str(tensor.dtype), why.get(first, "not quantized"), 0.0
-        bits, nbytes = 8 * tensor.nbytes / max(tensor.size, 1), tensor.nbytes
+            format, note = str(base.dtype), why.get(first, "not quantized")
+        if isinstance(tensor, Adapted):
+            note += f", with an adapter of rank {len(tensor.a)}"
+        error = float(_error(originals[path], tensor)) if is_weight(tensor) else 0.0
+        nbytes = _nbytes(tensor)
+        bits = 8 * nbytes / max(base.size, 1)
         if first != path:
             nbytes, note = 0, f"shared with {first}"
         rows.append(Row(path, tensor.shape, format, bits, error, nbytes, note))
     unique = {id(array): array for array in originals.values()}.values()
-    return Report(tuple(rows), sum(a.nbytes for a in unique), sum(a.size for a in unique))
+    return Report(tuple(rows), _nbytes(list(unique)), sum(math.prod(a.shape) for a in unique))
+
+
+def _base(leaf: Any) -> Any:
+    return leaf.base if isinstance(leaf, Adapted) else leaf
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
 def _arrays(tree: Any) -> dict[str, Any]:
-    paths, leaves, _ = flatten_with_paths(tree, is_tensor)
-    kinds = jax.Array | np.ndarray | QuantizedTensor
+    paths, leaves, _ = flatten_with_paths(tree, is_weight)
+    kinds = jax.Array | np.ndarray | QuantizedTensor | Adapted
     return {path: leaf for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, kinds)}
 
 
 @jax.jit
-def _error(original: Any, q: QuantizedTensor) -> jax.Array:
-    if isinstance(original, QuantizedTensor):
-        original = dequantize(original, jnp.float32)
-    original = original.astype(jnp.float32)
+def _error(*weights: Any) -> jax.Array:
+    views = (dataclasses.replace(View.of(w, ""), dtype=np.dtype(np.float32)) for w in weights)
+    original, changed = (view.floats() for view in views)
     # Relative to the largest value, squares neither overflow nor vanish.
     largest = jnp.abs(original).max(initial=0)
-    parts = (dequantize(q, jnp.float32) - original, original)
+    parts = (changed - original, original)
     return divide(*(jnp.sqrt(jnp.square(divide(part, largest)).sum()) for part in parts))

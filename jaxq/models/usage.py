@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxq.tracing.interpreter import Interpreter, is_view
+from jaxq.tracing.interpreter import Interpreter
+from jaxq.tracing.joined import is_view
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.view import View
 from jaxq.tracing.wrapping import Mixed
@@ -59,8 +60,13 @@ def watch(
 ) -> Any:
     """`apply(params, *args)`, with `policy` told of each use of the leaves that have a name."""
     views = [leaf if n is None else View.of(leaf, n) for leaf, n in zip(leaves, names, strict=True)]
-    result = Interpreter(policy).call(apply, structure.unflatten(views), *args)
-    return [leaf for leaf in jax.tree.leaves(result, is_view) if not is_view(leaf)]
+    interpreter = Interpreter(policy)
+    result = interpreter.call(apply, structure.unflatten(views), *args)
+    results = jax.tree.leaves(result, is_view)
+    for view in filter(is_view, results):
+        if getattr(view, "is_packed", True) and not any(view is given for given in views):
+            interpreter.returned(view)
+    return [leaf for leaf in results if not is_view(leaf)]
 
 
 def find_usage(

@@ -1,6 +1,7 @@
 """Rules for the primitives that hold a jaxpr. Each is issued again through its public function.
 
-A rule gets the interpreter, the equation and its operands, of which one or more is a `View`.
+A rule gets the interpreter, the equation and its operands, of which one or more is a view or
+holds a weight's rows.
 """
 
 import dataclasses
@@ -14,12 +15,15 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
-from jaxq.sharding import shard_count
-from jaxq.tracing import jaxprs
-from jaxq.tracing.view import NoRuleError, View
+from jaxq.tracing import jaxprs, mapping
+from jaxq.tracing.joined import is_view, views_in
+from jaxq.tracing.rows import Rows
+from jaxq.tracing.view import View
 
 
 class Interpreter(Protocol):
+    @property
+    def rows(self) -> Rows: ...
     def evaluate(self, jaxpr: Any, *args: Any) -> list[Any]: ...
     def call(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def floats(self, values: Sequence[Any], eqn: JaxprEqn, why: str = "") -> list[Any]: ...
@@ -31,7 +35,10 @@ def _inline(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
 
 
 def _remat(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
-    body = functools.partial(interpreter.evaluate, eqn.params["jaxpr"])
+    def body(*inner: Any) -> list[Any]:
+        interpreter.rows.enter(args, inner)
+        return interpreter.evaluate(eqn.params["jaxpr"], *inner)
+
     prevent_cse = eqn.params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
     return jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])(*args)
@@ -39,22 +46,22 @@ def _remat(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
 
 def _passed_on(
     jaxpr: Any, inputs: Sequence[Any], first_input: int, first_output: int = 0
-) -> dict[int, View]:
+) -> dict[int, Any]:
     """The views among `inputs` that a loop's body returns as it got them, in the same place."""
     body, _ = jaxprs.opened(jaxpr)
     pairs = zip(inputs, body.invars[first_input:], body.outvars[first_output:], strict=False)
-    return {i: x for i, (x, old, new) in enumerate(pairs) if isinstance(x, View) and old is new}
+    return {i: x for i, (x, old, new) in enumerate(pairs) if is_view(x) and old is new}
 
 
 def _carrying(
-    interpreter: Interpreter, eqn: JaxprEqn, values: Sequence[Any], fixed: dict[int, View]
+    interpreter: Interpreter, eqn: JaxprEqn, values: Sequence[Any], fixed: dict[int, Any]
 ) -> list[Any]:
     """What a loop carries: nothing in the place of a `fixed` view."""
     rest = [None if index in fixed else value for index, value in enumerate(values)]
     return interpreter.floats(rest, eqn, "the loop changes it or returns it")
 
 
-def _restored(values: Sequence[Any], fixed: dict[int, View]) -> list[Any]:
+def _restored(values: Sequence[Any], fixed: dict[int, Any]) -> list[Any]:
     return [fixed.get(index, value) for index, value in enumerate(values)]
 
 
@@ -65,16 +72,22 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
     body, _ = jaxprs.opened(jaxpr)
     sliced = {id(var): x for var, x in zip(body.invars[first + count :], xs, strict=True)}
     stacks = (sliced.get(id(var)) for var in body.outvars[count:])
-    returned = {index: x for index, x in enumerate(stacks) if isinstance(x, View)}
+    returned = {index: x for index, x in enumerate(stacks) if is_view(x)}
 
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+        interpreter.rows.enter(xs, x)
         results = interpreter.evaluate(jaxpr, *constants, *_restored(carry, fixed), *x)
         carry = _carrying(interpreter, eqn, results[:count], fixed)
-        return carry, _carrying(interpreter, eqn, results[count:], returned)
+        # A layer's weight may be a result, as it is for the backward pass. `scan` stacks it again.
+        ys = results[count:]
+        packed = {i: y for i, y in enumerate(ys) if isinstance(y, View) and not y.is_rows}
+        floats = _carrying(interpreter, eqn, ys, packed | returned)
+        return carry, _restored(floats, {i: y for i, y in packed.items() if i not in returned})
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    stacked = [x.stacked() if isinstance(x, View) else x for x in xs]
+    stacked = [x.stacked() if is_view(x) else x for x in xs]
     carry, ys = lax.scan(step, _carrying(interpreter, eqn, start, fixed), stacked, **options)
+    ys = [y.unstacked() if isinstance(y, View) else y for y in ys]
     return [*_restored(carry, fixed), *_restored(ys, returned)]
 
 
@@ -86,39 +99,47 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
     def run(name: str, constants: Sequence[Any], carry: list[Any]) -> list[Any]:
         return interpreter.evaluate(eqn.params[name], *constants, *_restored(carry, fixed))
 
-    def step(carry: list[Any]) -> list[Any]:
-        return _carrying(
-            interpreter, eqn, run("body_jaxpr", args[first : first + count], carry), fixed
-        )
-
     def goes_on(carry: list[Any]) -> Any:
         return run("cond_jaxpr", args[:first], carry)[0]
 
-    if jaxprs.opened(eqn.params["cond_jaxpr"])[0].outvars[0].aval.shape:
-        raise NoRuleError("its condition is mapped; apply jax.vmap outside of jaxq.wrap")
-    return _restored(
-        lax.while_loop(goes_on, step, _carrying(interpreter, eqn, start, fixed)), fixed
-    )
+    def step(carry: list[Any]) -> list[Any]:
+        results = run("body_jaxpr", args[first : first + count], carry)
+        results = _carrying(interpreter, eqn, results, fixed)
+        if not jaxprs.opened(eqn.params["cond_jaxpr"])[0].outvars[0].aval.shape:
+            return results
+        # Under `vmap`, the examples that have finished keep their values.
+        active = goes_on(carry)
+
+        def kept(new: jax.Array, old: jax.Array) -> jax.Array:
+            return lax.select(lax.broadcast_in_dim(active, old.shape, range(active.ndim)), new, old)
+
+        return jax.tree.map(kept, results, carry)
+
+    carry = _carrying(interpreter, eqn, start, fixed)
+    return _restored(lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, carry), fixed)
 
 
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, index: jax.Array, *args: Any) -> list[Any]:
-    def branch(jaxpr: Any) -> list[Any]:
-        return interpreter.floats(interpreter.evaluate(jaxpr, *args), eqn, "a branch returns it")
+    def branch(jaxpr: Any, *inner: Any) -> list[Any]:
+        interpreter.rows.enter(args, inner)
+        return interpreter.floats(interpreter.evaluate(jaxpr, *inner), eqn, "a branch returns it")
 
     branches = [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]]
     if platforms := eqn.params.get("branches_platforms"):
         pairs = zip(platforms, branches, strict=True)
-        return lax.platform_dependent(**{p: f for names, f in pairs for p in names or ["default"]})
-    return lax.switch(index, branches)
+        named = {name: branch for names, branch in pairs for name in names or ["default"]}
+        return lax.platform_dependent(*args, **named)
+    # Collectives count as effects, and need the name of the caller's own `vmap`.
+    if eqn.effects or not any(view.is_packed for view in views_in(args)):
+        return lax.switch(index, branches, *args)
+    return mapping.switch(index, branches, *args)
 
 
 def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
     mesh, manual = eqn.params["mesh"], eqn.params["newly_manual_axes"]
 
     def split(arg: Any, spec: Any) -> tuple[Any, Any]:
-        if not isinstance(arg, View):
-            return arg, spec
-        return arg.sharded(spec, [shard_count(mesh, axes) for axes in spec])
+        return arg.sharded(mesh, spec) if isinstance(arg, View) else (arg, spec)
 
     def body(*args: Any) -> tuple[Any, ...]:
         results = interpreter.evaluate(eqn.params["jaxpr"], *args)
@@ -131,10 +152,13 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]
 
 
 def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
-    """The user's rule is traced on floats, and interpreted too. Weights count as constants."""
+    """The user's rule is traced on floats, and interpreted too.
+
+    A weight is a constant. Its low-rank update goes in beside it, only to carry the derivative.
+    """
     views = {index: arg for index, arg in enumerate(args) if isinstance(arg, View)}
 
-    def primal(views: dict[int, View], arrays: list[Any]) -> list[Any]:
+    def primal(views: dict[int, Any], arrays: list[Any]) -> list[Any]:
         results = interpreter.evaluate(eqn.params["call_jaxpr"], *_restored(arrays, views))
         return interpreter.floats(results, eqn, "it is returned")
 
@@ -150,14 +174,13 @@ def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> l
 
     def refuse_training(perturbed: Any) -> None:
         for index, flags in perturbed.items():
-            if any(jax.tree.leaves(flags)):
+            if any(jax.tree.leaves(flags.source)):
                 raise TypeError(
-                    f"{views[index].path} passes through {eqn.primitive.name} at "
-                    f"{jaxprs.line_of(eqn)}, where its adapter or scales cannot be trained; "
-                    "leave it out of the rules, or apply jax.lax.stop_gradient to it"
+                    f"{views[index].path} passes through {jaxprs.use_of(eqn)}, where its scales "
+                    "cannot be trained; apply jax.lax.stop_gradient to it"
                 )
 
-    arrays = [None if index in views else arg for index, arg in enumerate(args)]
+    arrays = [arg.update_floats() if index in views else arg for index, arg in enumerate(args)]
     if eqn.primitive.name == "custom_jvp_call":
         return _with_jvp(interpreter, primal, original, refuse_training)(views, arrays)
     return _with_vjp(interpreter, primal, original, refuse_training)(views, arrays)
@@ -165,13 +188,14 @@ def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> l
 
 def _with_jvp(interpreter: Interpreter, primal: Any, original: Any, refuse_training: Any) -> Any:
     def is_live(tangent: Any) -> bool:
-        return not isinstance(tangent, SymbolicZero)
+        return tangent is not None and not isinstance(tangent, SymbolicZero)
 
     def rule(primals: Any, tangents: Any) -> Any:
         (views, arrays), (view_dots, dots) = primals, tangents
         refuse_training(jax.tree.map(is_live, view_dots))
         # A weight's tangent goes in as a view, or the rule would multiply by a matrix of zeros.
-        zeros = {index: dataclasses.replace(view, is_zero=True) for index, view in views.items()}
+        still = {index: view for index, view in views.items() if not is_live(dots[index])}
+        zeros = {index: dataclasses.replace(view, is_zero=True) for index, view in still.items()}
         dots = _restored(dots, zeros)
         perturbed = list(map(is_live, dots))
 
@@ -216,6 +240,9 @@ CALLS: dict[str, Callable[..., list[Any]]] = {
     "scan": _scan,
     "while": _while,
     "cond": _cond,
+}
+# These take no `Joined` operand.
+VIEW_CALLS: dict[str, Callable[..., list[Any]]] = {
     "shard_map": _shard_map,
     "custom_jvp_call": _custom_derivative,
     "custom_vjp_call": _custom_derivative,

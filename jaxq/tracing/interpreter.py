@@ -1,5 +1,6 @@
 """Evaluating a jaxpr with views in the place of its weights."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,19 +11,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxq.regrouping import SplitGroupError
 from jaxq.tracing import jaxprs
-from jaxq.tracing.calls import CALLS
+from jaxq.tracing.calls import CALLS, VIEW_CALLS
+from jaxq.tracing.joined import JOINING, ON_JOINED, Joined, is_view, views_in
 from jaxq.tracing.policy import Policy
+from jaxq.tracing.rows import Rows, added_table
 from jaxq.tracing.rules import RULES
 from jaxq.tracing.view import NoRuleError, View
-
-
-def is_view(x: object) -> bool:
-    return isinstance(x, View)
 
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
     policy: Policy
+    rows: Rows = dataclasses.field(default_factory=Rows)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, where it sees floats in the place of each view."""
@@ -58,28 +58,75 @@ class Interpreter:
 
     def floats(self, values: Sequence[Any], eqn: JaxprEqn, why: str = "") -> list[Any]:
         """`values` with each view as an array, if the policy lets it."""
-        for view in filter(is_view, values):
-            use = f"{eqn.primitive.name} at {jaxprs.line_of(eqn)}"
-            self.policy.on_floats(view, f"{use}, as {why}" if why else use)
-        return [value.floats() if is_view(value) else value for value in values]
+        if not any(map(is_view, values)):
+            return list(values)
+        use = f"{jaxprs.use_of(eqn)}, as {why}" if why else jaxprs.use_of(eqn)
+        return [self._rebuilt(value, use) if is_view(value) else value for value in values]
+
+    def returned(self, x: Any) -> Any:
+        """A weight that a function returns, as it does with its state, comes back quantized."""
+        if isinstance(x, View) and x.is_packed and not x.is_rows:
+            with contextlib.suppress(NoRuleError):
+                return x.weight()
+        return self._rebuilt(x, "the function's result") if is_view(x) else x
+
+    def _rebuilt(self, x: Any, use: str) -> jax.Array:
+        views, array = views_in(x), x.floats()
+        for view in views:
+            self.policy.on_floats(view, use)
+        self.rows.start(array, [view for view in views if view.is_rows], use)
+        return array
 
     def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        name, why = eqn.primitive.name, ""
         if not any(map(is_view, args)):
-            return jaxprs.bind(eqn, *args)
+            return self._on_arrays(eqn, args)
+        if (table := added_table(eqn, args)) is not None:
+            for view in views_in(table):
+                self.policy.on_floats(dataclasses.replace(view, is_rows=True), jaxprs.use_of(eqn))
+            results = jaxprs.bind(eqn, *(table.floats() if x is table else x for x in args))
+            self.rows.start(results[0], table, jaxprs.use_of(eqn))
+            return results
         try:
-            if name in CALLS:
-                return CALLS[name](self, eqn, *args)
-            if name in RULES:
-                results = RULES[name](self.policy, eqn, *args)
-                return results if eqn.primitive.multiple_results else [results]
+            return self._by_rule(eqn, args)
         except (NoRuleError, SplitGroupError) as error:
-            why = str(error)
-        return jaxprs.bind(eqn, *self.floats(args, eqn, why))
+            why, culprit = str(error), getattr(error, "culprit", None)
+        if not any(x is culprit for x in args):
+            return self._on_arrays(eqn, self.floats(args, eqn, why))
+        (array,) = self.floats([culprit], eqn, why)
+        return self._apply(eqn, [array if x is culprit else x for x in args])
+
+    def _by_rule(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        name, joined = eqn.primitive.name, [x for x in args if isinstance(x, Joined)]
+        if name in CALLS:
+            return CALLS[name](self, eqn, *args)
+        if name in JOINING or (joined and name in ON_JOINED):
+            return [(JOINING | ON_JOINED)[name](self.call, eqn, *args)]
+        if joined:
+            raise NoRuleError("", joined[0])
+        if name in VIEW_CALLS:
+            return VIEW_CALLS[name](self, eqn, *args)
+        if name not in RULES:
+            raise NoRuleError
+        results = RULES[name](self.policy, eqn, *args)
+        if name == "gather":
+            self.rows.start_look_up(results, args[0], jaxprs.use_of(eqn))
+        return results if eqn.primitive.multiple_results else [results]
+
+    def _on_arrays(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        if not any(x in self.rows for x in args):
+            return jaxprs.bind(eqn, *args)
+        if eqn.primitive.name in CALLS:
+            return CALLS[eqn.primitive.name](self, eqn, *args)
+        results = jaxprs.bind(eqn, *args)
+        self.rows.follow(self.policy, eqn, args, results)
+        return results
 
 
-def _float_type(view: View) -> Any:
+def _float_type(view: Any) -> Any:
     """The type of the floats that `view` stands for. An axis is sharded as its first factor is."""
+    if isinstance(view, Joined):
+        parts = [_float_type(part) if is_view(part) else part for part in view.parts]
+        return jax.make_jaxpr(view.join)(parts).out_avals[0]
     stored = jax.typeof(view.source.words if view.is_packed else view.source)
     names = stored.sharding.spec
     spec = [names[view.stored_axis(factors[0])] if factors else None for factors in view.axes]

@@ -1,10 +1,15 @@
 """Reading a jaxpr. What differs between JAX versions is kept here."""
 
+import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
+
+# An equation's line is then the user's.
+source_info_util.register_exclusion(os.path.dirname(__file__))
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -35,8 +40,18 @@ def in_place_of(eqn: JaxprEqn) -> Any:
     return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
 
 
-def line_of(eqn: JaxprEqn) -> str:
-    return source_info_util.summarize(eqn.source_info)
+def use_of(eqn: JaxprEqn) -> str:
+    """The operation, with its file's name, line and function."""
+    line = os.path.basename(source_info_util.summarize(eqn.source_info))
+    return f"{eqn.primitive.name} at {line}" if line else eqn.primitive.name
+
+
+def result_type(eqn: JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
+
+
+def size(var: Any) -> int:
+    return math.prod(getattr(var.aval, "shape", ()))
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """What the interpreter does where a weight is multiplied, or would have to become floats."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Literal
@@ -39,11 +40,15 @@ class Policy:
             return
         problem = f"{view.path} would be rebuilt in floats for {use}"
         if self.on_dequantize == "error":
-            raise TypeError(
-                f"{problem}. Leave it in float with rules={{{view.path!r}: None}}, or pass "
-                "on_dequantize='allow' to dequantize it on every call"
-            )
+            raise TypeError(f"{problem}. {self.remedy(view.path)}")
         warnings.warn(problem, stacklevel=2)
+
+    def remedy(self, path: str) -> str:
+        rule = re.sub(r"^argument [^/]*/?", "", path)
+        return (
+            f"Leave it in float with rules={{{rule!r}: None}}, or pass on_dequantize='allow' to "
+            "dequantize it on every call"
+        )
 
     def has_range(self, path: str) -> bool:
         return isinstance(self.activations, Mapping) and path in self.activations

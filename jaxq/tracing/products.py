@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,33 @@ from jax import lax
 
 from jaxq.packing import resize
 from jaxq.regrouping import join_groups
+from jaxq.rounding import at_least_float32
+from jaxq.sharding import shard_count, spec_of
 from jaxq.tensor import QuantizedTensor
 from jaxq.tracing.view import NoRuleError, View
 
 # `x @ q` for the view's weight, with the activations that the caller chose.
 Matmul = Callable[[jax.Array, QuantizedTensor], jax.Array]
 
+# More than this are likely to be heads or experts that are split themselves.
+_MOST_KEPT_APART = 8
 
-def dot_general(x: jax.Array, view: View, dimensions: Any, matmul: Matmul) -> jax.Array:
-    """`lax.dot_general(x, view, dimensions)`."""
+
+def split_factors(view: View) -> Collection[int] | None:
+    """The factors that are split between devices, or None if only the compiler knows."""
+    if not view.is_packed:
+        return ()
+    mesh, spec = jax.typeof(view.source.words).sharding.mesh, spec_of(view.source.words)
+    if shard_count(mesh, mesh.auto_axes) > 1:
+        return None
+    factors = (factor for factor in range(len(view.sizes)) if factor not in view.grouped[1:])
+    return [factor for factor in factors if spec[view.stored_axis(factor)]]
+
+
+def dot_general(
+    x: jax.Array, view: View, dimensions: Any, matmul: Matmul, split: Collection[int] | None = ()
+) -> jax.Array:
+    """`lax.dot_general(x, view, dimensions)`, given the view's `split_factors`."""
     (x_contracted, contracted), (x_batch, batch) = dimensions
     x_free = [axis for axis in range(x.ndim) if axis not in (*x_batch, *x_contracted)]
     free = [axis for axis in range(len(view.axes)) if axis not in (*batch, *contracted)]
@@ -37,7 +55,7 @@ def dot_general(x: jax.Array, view: View, dimensions: Any, matmul: Matmul) -> ja
     labels = [*factors(batch), *own, *factors(free)]
     x = x.transpose(*x_batch, *x_free, *x_contracted).reshape([size_of[i] for i in x_labels])
     if view.is_packed:
-        total = _packed(x, x_labels, labels, view, matmul)
+        total = _packed(x, x_labels, labels, view, matmul, split)
     else:
         total = jnp.einsum(x, x_labels, view.source, range(len(sizes)), labels)
     if view.update is not None:
@@ -60,7 +78,12 @@ def _labelled(part: jax.Array, view: View, rank_label: int) -> tuple[jax.Array, 
 
 
 def _packed(
-    x: jax.Array, x_labels: list[int], labels: list[int], view: View, matmul: Matmul
+    x: jax.Array,
+    x_labels: list[int],
+    labels: list[int],
+    view: View,
+    matmul: Matmul,
+    split: Collection[int] | None,
 ) -> jax.Array:
     """The einsum of x, with axes `x_labels`, and the view's source, with an axis per factor."""
     sizes = view.sizes
@@ -82,6 +105,15 @@ def _packed(
         return sorted(found, key=lambda factor: factor in view.grouped)
 
     batch, contracted, free = having((True, True)), having((True, False)), having((False, True))
+    # Merging a split factor behind another would gather it, so that other one becomes a batch axis.
+    if not any(sizes[factor] > 1 for factor in batch):
+        if (outer := _in_the_way(view, free, split)) is not None:
+            x = jnp.broadcast_to(x, (sizes[outer], *x.shape))
+            return _packed(x, [outer, *x_labels], labels, view, matmul, ())
+        if (outer := _in_the_way(view, contracted, split)) is not None:
+            wide = x.astype(at_least_float32(x.dtype))
+            terms = _packed(wide, x_labels, [outer, *labels], view, matmul, ())
+            return terms.sum(0).astype(x.dtype)
     own, along = [label for label in labels if label >= len(sizes)], first in contracted
     q = _matrices(view, batch, *((contracted, free) if along else (free, contracted)))
     # Each run of the grouped axis may have been padded to whole groups.
@@ -100,6 +132,16 @@ def _packed(
     order = [*batch, *own, *free]
     product = product.reshape([size_of[label] for label in order])
     return product.transpose([order.index(label) for label in labels])
+
+
+def _in_the_way(view: View, merged: list[int], split: Collection[int] | None) -> int | None:
+    """The first of the factors to be `merged`, if a later one may be split."""
+    wide = [f for f in merged if view.sizes[f] > 1 and f not in view.grouped[1:]]
+    if len(wide) < 2 or wide[0] in view.grouped:
+        return None
+    if split is None:
+        return wide[0] if view.sizes[wide[0]] <= _MOST_KEPT_APART else None
+    return wide[0] if any(factor in split for factor in wide[1:]) else None
 
 
 def _matrices(view: View, batch: list[int], first: list[int], second: list[int]) -> QuantizedTensor:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxq.tracing.mapping import anywhere
 from jaxq.tracing.products import Matmul, dot_general
 from jaxq.tracing.view import View
 
@@ -25,20 +26,17 @@ def ragged_dot(x: jax.Array, view: View, group_sizes: jax.Array, matmul: Matmul)
     owners = jnp.minimum(jnp.searchsorted(last_runs, runs, side="right"), experts - 1)
     firsts = starts[owners] + (runs - (last_runs - counts)[owners]) * length
     used = jnp.where(runs < last_runs[-1], jnp.minimum(ends[owners] - firsts, length), 0)
-    stack = view.stacked()
 
     @jax.checkpoint  # Differentiating the loop then keeps no copy of each expert.
     def run(piece: jax.Array, owner: jax.Array, used: jax.Array) -> jax.Array:
         def product(piece: jax.Array) -> jax.Array:
-            expert = jax.tree.map(
-                lambda leaf: lax.dynamic_index_in_dim(leaf, owner, 0, False), stack
-            )
+            expert = view.slice(0, owner, 1).reshape(view.shape[1:])
             return dot_general(piece, expert, (([1], [0]), ([], [])), matmul)
 
         def nothing(piece: jax.Array) -> jax.Array:
             return jnp.zeros_like(piece, shape=(length, columns))
 
-        return lax.cond(used > 0, product, nothing, piece)
+        return lax.cond(anywhere(used > 0), product, nothing, piece)
 
     def step(_: None, inputs: Any) -> tuple[None, jax.Array]:
         return None, run(*inputs)

@@ -14,14 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding
 
 from jaxq.contraction import is_explicit_matrix
 from jaxq.ops import dot
 from jaxq.rounding import at_least_float32
 from jaxq.sharding import compiler_sharded, resharded
 from jaxq.tracing.convolution import convolve
+from jaxq.tracing.jaxprs import result_type
 from jaxq.tracing.policy import Policy
-from jaxq.tracing.products import Matmul, dot_general
+from jaxq.tracing.products import Matmul, dot_general, split_factors
 from jaxq.tracing.ragged import ragged_dot
 from jaxq.tracing.view import NoRuleError, View
 
@@ -53,11 +55,22 @@ def _reshape(policy: Policy, eqn: JaxprEqn, view: View) -> View:
     return view.reshape(_shape(eqn))
 
 
-def _broadcast(policy: Policy, eqn: JaxprEqn, view: View) -> View:
-    order = list(eqn.params["broadcast_dimensions"])
-    if order != sorted(order) or _aval(eqn).size != eqn.invars[0].aval.size:  # type: ignore[attr-defined]
-        raise NoRuleError
-    return view.reshape(_shape(eqn))
+def _reverse(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    return view.flip(eqn.params["dimensions"])
+
+
+def _reshard(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    mesh, spec = result_type(eqn).sharding.mesh, result_type(eqn).sharding.spec
+    view, specs = view.sharded(mesh, spec)
+    return jax.tree.map(lambda x, own: jax.reshard(x, NamedSharding(mesh, own)), view, specs)
+
+
+def _all_gather(policy: Policy, eqn: JaxprEqn, view: View) -> View:
+    axis, shape = eqn.params["all_gather_dimension"], view.shape
+    if not eqn.params["tiled"]:
+        view = view.reshape([*shape[:axis], 1, *shape[axis:]])
+    options = {name: eqn.params[name] for name in ("axis_name", "axis_index_groups")}
+    return view.gathered(axis, functools.partial(lax.all_gather, tiled=True, **options))
 
 
 def _slice(policy: Policy, eqn: JaxprEqn, view: View) -> View:
@@ -95,8 +108,8 @@ def _unstack(policy: Policy, eqn: JaxprEqn, view: View) -> list[View]:
 def _gather(policy: Policy, eqn: JaxprEqn, view: View, indices: jax.Array) -> Any:
     """Gathers that take whole entries of one axis, as `w[ids]` and `jnp.take` do."""
     numbers, sizes, shape = eqn.params["dimension_numbers"], eqn.params["slice_sizes"], view.shape
-    cut = [axis for axis in range(len(shape)) if sizes[axis] < shape[axis]]
     indexed = list(numbers.start_index_map)
+    cut = [axis for axis in range(len(shape)) if sizes[axis] < shape[axis]] or indexed
     if (
         len(cut) != 1
         or sizes[cut[0]] != 1
@@ -147,12 +160,13 @@ def _dot_general(policy: Policy, eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array
     contracted, batch = eqn.params["dimension_numbers"]
     if isinstance(lhs, View) and isinstance(rhs, View):
         return _two_weights(eqn, lhs, rhs)
+    split = split_factors(rhs if isinstance(rhs, View) else lhs)
     if isinstance(rhs, View):
-        product = functools.partial(dot_general, dimensions=(contracted, batch))
+        product = functools.partial(dot_general, dimensions=(contracted, batch), split=split)
         return _product(policy, eqn, product, lhs, rhs, contracted[1])
 
     def turned(x: jax.Array, view: View, matmul: Matmul) -> jax.Array:
-        result = dot_general(x, view, (contracted[::-1], batch[::-1]), matmul)
+        result = dot_general(x, view, (contracted[::-1], batch[::-1]), matmul, split)
         first, rows = len(batch[0]), x.ndim - len(batch[0]) - len(contracted[0])
         return jnp.moveaxis(result, range(first, first + rows), range(-rows, 0))
 
@@ -160,17 +174,21 @@ def _dot_general(policy: Policy, eqn: JaxprEqn, lhs: Any, rhs: Any) -> jax.Array
 
 
 def _two_weights(eqn: JaxprEqn, lhs: View, rhs: View) -> jax.Array:
-    """A product of two tensors, if each is a stack of matrices."""
+    """A product of two stacks of packed matrices. Failing that, the smaller one is the input."""
     (contracted, batch), operands = eqn.params["dimension_numbers"], []
+    smaller = min(lhs, rhs, key=lambda view: math.prod(view.shape))
+    problem = NoRuleError("both operands are weights", smaller)
     for side, view in enumerate((lhs, rhs)):
         free = [i for i in range(len(view.axes)) if i not in (*batch[side], *contracted[side])]
-        if not view.is_packed or len(contracted[side]) != 1 or (len(free) != 1 and batch[side]):
-            raise NoRuleError("both operands are weights")
+        is_stack = len(free) == 1 or not (batch[side] or (side and free))
+        if not view.is_packed or len(contracted[side]) != 1 or not is_stack:
+            raise problem
         last = (*contracted[side], *free) if side else (*free, *contracted[side])
-        operands.append(view.transpose([*batch[side], *last]).weight())
-    if operands[1].ndim > len(batch[1]) + 2:
-        raise NoRuleError("both operands are weights")
-    return dot(*operands, preferred_element_type=_aval(eqn).dtype)
+        try:
+            operands.append(view.transpose([*batch[side], *last]).weight())
+        except NoRuleError:
+            raise problem from None
+    return dot(*operands, preferred_element_type=result_type(eqn).dtype)
 
 
 def _convolution(policy: Policy, eqn: JaxprEqn, x: Any, kernel: Any) -> jax.Array:
@@ -198,7 +216,7 @@ def _ragged_dot(policy: Policy, eqn: JaxprEqn, x: Any, view: Any, group_sizes: A
 def _product(
     policy: Policy, eqn: JaxprEqn, product: Rule, x: jax.Array, view: View, contracted: Any
 ) -> jax.Array:
-    result = _aval(eqn)
+    result = result_type(eqn)
     if not jnp.issubdtype(result.dtype, jnp.floating):
         raise NoRuleError
     if view.is_zero:
@@ -222,25 +240,21 @@ def _product(
     return compiler_sharded(run, list(result.sharding.spec), x, view)
 
 
-def _aval(eqn: JaxprEqn) -> Any:
-    return eqn.outvars[0].aval
-
-
 def _shape(eqn: JaxprEqn) -> tuple[int, ...]:
-    return _aval(eqn).shape
+    return result_type(eqn).shape
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(
-        ["copy", "device_put", "name", "optimization_barrier", "pvary", "reshard"], _unchanged
-    ),
+    **dict.fromkeys(["copy", "device_put", "name", "optimization_barrier", "pvary"], _unchanged),
     "sharding_constraint": _unchanged,
     "stop_gradient": _stop_gradient,
     "convert_element_type": _cast,
     "transpose": _transpose,
     "reshape": _reshape,
     "squeeze": _reshape,
-    "broadcast_in_dim": _broadcast,
+    "rev": _reverse,
+    "reshard": _reshard,
+    "all_gather": _all_gather,
     "slice": _slice,
     "dynamic_slice": _dynamic_slice,
     "split": _split,

@@ -9,20 +9,27 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jaxq.regrouping import cut_groups, split_groups, with_border
+from jaxq.sharding import leaf_specs, shard_count
 from jaxq.tensor import QuantizedTensor, dequantize, per_column
 
 
 class NoRuleError(Exception):
-    """The operation cannot be done on packed codes. The message, if any, says why."""
+    """The operation cannot be done on packed codes. The message, if any, says why.
+
+    With a `culprit`, it can be done once that operand alone is floats.
+    """
+
+    def __init__(self, why: str = "", culprit: Any = None) -> None:
+        super().__init__(why)
+        self.culprit = culprit
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +40,21 @@ class Adapted:
     base: QuantizedTensor | jax.Array
     a: jax.Array
     b: jax.Array
+
+    __array_ufunc__: ClassVar[None] = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def _unwrapped(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "a weight with an adapter is not an array; call the function as jaxq.wrap(fn), or use "
+            "lora.merge"
+        )
+
+    __array__ = __getitem__ = __matmul__ = __rmatmul__ = astype = reshape = _unwrapped
+    T = property(_unwrapped)
 
 
 Weight = QuantizedTensor | Adapted | jax.Array
@@ -48,7 +70,7 @@ class View:
         axes: The factors that make up each axis, outermost first.
         origins: The weight's own axis that each factor came from.
         inner: The sizes of the grouped axis's factors, but for the first.
-        is_rows: Whether this is a look-up in a matrix, which may become floats.
+        is_rows: Whether this is a slice of a matrix's rows, which may become activations.
         is_zero: Whether this stands for a weight's tangent, which is zero.
     """
 
@@ -108,14 +130,27 @@ class View:
             values = jnp.zeros_like(values)
         elif self.update is not None:
             values += jnp.einsum("r...,r...->...", *self.update)
+        return self._arranged(values)
+
+    def update_floats(self) -> jax.Array | None:
+        """What the low-rank update adds to `floats`."""
+        return self.update and self._arranged(jnp.einsum("r...,r...->...", *self.update))
+
+    def _arranged(self, values: jax.Array) -> jax.Array:
         order = list(itertools.chain(*self.axes))
         return values.reshape(self.sizes).transpose(order).reshape(self.shape).astype(self.dtype)
 
     def weight(self) -> QuantizedTensor:
         """The view as a tensor of its own."""
-        if self.update or self.inner or self.is_zero or any(len(axis) != 1 for axis in self.axes):
+        # Picking a layer of a stack leaves a factor of size 1.
+        merged = {factor for axis in self.axes if len(axis) > 1 for factor in axis}
+        spare = [f for f in range(self.grouped[0]) if f in merged and self.sizes[f] == 1]
+        kept = [factor for factor in range(len(self.sizes)) if factor not in spare]
+        axes = [[kept.index(factor) for factor in axis if factor in kept] for axis in self.axes]
+        if self.update or self.inner or self.is_zero or any(len(axis) != 1 for axis in axes):
             raise NoRuleError
-        transposed = self.source.transpose([factor for (factor,) in self.axes])
+        source = jax.tree.map(lambda x: lax.squeeze(x, spare), self.source)
+        transposed = source.transpose([factor for (factor,) in axes])
         return dataclasses.replace(transposed, dtype=self.dtype)
 
     def transpose(self, order: Sequence[int]) -> "View":
@@ -172,7 +207,7 @@ class View:
         view, stored = self._whole_factor(axis)
 
         def pick(x: jax.Array) -> jax.Array:
-            full = jnp.broadcast_to(x, _with_size(x.shape, stored, self.shape[axis]))
+            full = jnp.broadcast_to(x, with_size(x.shape, stored, self.shape[axis]))
             return jnp.take(full, indices, stored, mode=mode)
 
         return view._map(pick)
@@ -183,7 +218,7 @@ class View:
         entry = view.slice(0, 0, 1).reshape(self.shape[1:])
 
         def lift(x: jax.Array) -> jax.Array:
-            full = jnp.broadcast_to(x, _with_size(x.shape, stored, self.shape[0]))
+            full = jnp.broadcast_to(x, with_size(x.shape, stored, self.shape[0]))
             return jnp.expand_dims(jnp.moveaxis(full, stored, 0), stored)
 
         leaves = map(lift, jax.tree.leaves(view))
@@ -191,10 +226,27 @@ class View:
             jax.tree.structure(dataclasses.replace(entry, is_rows=False)), leaves
         )
 
-    def sharded(self, spec: Sequence[Any], counts: Sequence[int]) -> tuple["View", Any]:
-        """A view that can be cut into `counts` along its axes, and its leaves' `PartitionSpec`s."""
+    def unstacked(self) -> "View":
+        """Undo `stacked`, for leaves that `scan` has given a first axis."""
+        update = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 1), self.update)
+        axes = ((0,), *(tuple(factor + 1 for factor in axis) for axis in self.axes))
+        return dataclasses.replace(self, update=update, axes=axes, origins=(0, *self.origins))
+
+    def flip(self, axes: Sequence[int]) -> "View":
+        factors = [f for axis in axes for f in self.axes[axis] if self.sizes[f] > 1]
+        if any(factor in self.grouped for factor in factors):
+            raise NoRuleError("its groups run along the reversed axis; quantize it along another")
+        return self._map(lambda x: jnp.flip(x, [self.stored_axis(factor) for factor in factors]))
+
+    def gathered(self, axis: int, gather: Callable[..., jax.Array]) -> "View":
+        """All shards of `axis` in a row, given a `gather(x, axis=)` that does so for an array."""
+        view = self._with_unit_factor(axis)
+        return view._map(lambda x: gather(x, axis=x.ndim + view.stored_axis(0)))
+
+    def sharded(self, mesh: Any, spec: Sequence[Any]) -> tuple["View", Any]:
+        """A view that can be cut as `spec` says, and its leaves' `PartitionSpec`s."""
         view, names = self, {}
-        for axis, count in enumerate(counts):
+        for axis, count in enumerate(shard_count(mesh, axes) for axes in spec):
             if count > 1:
                 view, factor, _ = view._outermost(axis)
                 if view.sizes[factor] % count:
@@ -204,12 +256,7 @@ class View:
                     source = with_border(view.source, view.sizes[factor] // count)
                     view = dataclasses.replace(view, source=source)
         stored = {view.stored_axis(factor): name for factor, name in names.items()}
-
-        def leaf_spec(x: jax.Array) -> PartitionSpec:
-            axes = range(-x.ndim, 0)
-            return PartitionSpec(*(stored.get(i) if x.shape[i] > 1 else None for i in axes))
-
-        return view, jax.tree.map(leaf_spec, view)
+        return view, leaf_specs(view, [stored.get(axis) for axis in range(-view.source.ndim, 0)])
 
     def regrouped(self, first: int) -> "View":
         """The view with the grouped factors before `first` as stored axes of their own."""
@@ -246,9 +293,10 @@ class View:
     def _with_unit_factor(self, axis: int) -> "View":
         axes = [tuple(factor + 1 for factor in factors) for factors in self.axes]
         axes[axis] = (0, *axes[axis])
+        origin = self.origins[self.axes[axis][0]] if self.axes[axis] else 0
         rank = self.source.ndim
         view = self._map(lambda x: jnp.expand_dims(x, -rank - 1))
-        return dataclasses.replace(view, axes=tuple(axes), origins=(0, *self.origins))
+        return dataclasses.replace(view, axes=tuple(axes), origins=(origin, *self.origins))
 
     def stored_axis(self, factor: int) -> int:
         """Counted from the end."""
@@ -285,7 +333,7 @@ _FIELDS = [field.name for field in dataclasses.fields(View)]
 jax.tree_util.register_dataclass(View, data_fields=_FIELDS[:2], meta_fields=_FIELDS[2:])
 
 
-def _with_size(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+def with_size(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
     return (*shape[:axis], size, *shape[axis:][1:])
 
 

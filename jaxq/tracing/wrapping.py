@@ -14,9 +14,11 @@ from jaxq import checks
 from jaxq.kernels.strategy import Activations
 from jaxq.paths import flatten_with_paths
 from jaxq.tensor import QuantizedTensor
-from jaxq.tracing.interpreter import Interpreter, is_view
+from jaxq.tracing import modules
+from jaxq.tracing.interpreter import Interpreter
+from jaxq.tracing.joined import is_view
 from jaxq.tracing.policy import OnDequantize, Policy, Ranges
-from jaxq.tracing.view import Adapted, NoRuleError, View
+from jaxq.tracing.view import Adapted, View
 
 
 def wrap(
@@ -27,6 +29,7 @@ def wrap(
     """Make a function that was written for floats take quantized weights, and keep them packed.
 
     The result is traced and compiled as by `jax.jit`. Arguments that are not arrays are static.
+    A Flax NNX module among the arguments is updated in place, as by `nnx.jit`.
 
     Args:
         activations: "int8" as in `dot`, or the ranges from `calibrate`.
@@ -43,7 +46,20 @@ def wrap(
         activations = {path: (float(low), float(high)) for path, (low, high) in activations.items()}
     else:
         checks.choice(activations, "activations", (None, "int8"))
-    policy = Policy(activations, on_dequantize)
+    return _wrap(fn, Policy(activations, on_dequantize))
+
+
+def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+    activations = policy.activations
+
+    def with_changes(args: Any, kwargs: Any) -> Any:
+        changes = modules.watch((args, kwargs))
+        try:
+            return fn(*args, **kwargs), changes()
+        except TypeError as error:
+            if QuantizedTensor.__name__ in str(error):
+                error.add_note("jaxq.wrap sees only the weights that are passed as arguments")
+            raise
 
     def run(*args: Any, **kwargs: Any) -> Any:
         paths, leaves, structure = flatten_arguments(args, kwargs)
@@ -54,15 +70,36 @@ def wrap(
             )
         pairs = list(zip(leaves, paths, strict=True))
         inputs = [View.of(leaf, path) if is_weight(leaf) else leaf for leaf, path in pairs]
-        result = Interpreter(policy).call(lambda a, k: fn(*a, **k), *structure.unflatten(inputs))
+        interpreter, arguments = Interpreter(policy), structure.unflatten(inputs)
+        result, changes = interpreter.call(with_changes, *arguments)
         given = {id(view): leaf for view, leaf in zip(inputs, leaves, strict=True)}
-        return jax.tree.map(lambda x: _returned(x, given, policy), result, is_leaf=is_view)
 
-    return functools.update_wrapper(jit_arrays(run), fn, updated=())
+        def returned(x: Any) -> Any:
+            return given[id(x)] if id(x) in given else interpreter.returned(x)
+
+        changes = modules.without_weights(changes)
+        return jax.tree.map(returned, (result, changes), is_leaf=is_view)
+
+    compiled = jit_arrays(run)
+
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        result, changes = compiled(*args, **kwargs)
+        modules.update((args, kwargs), changes)
+        return result
+
+    return wrapped
 
 
 def is_weight(leaf: object) -> bool:
     return isinstance(leaf, QuantizedTensor | Adapted)
+
+
+def is_matrix(leaf: object) -> bool:
+    """Whether `leaf` is a weight, or floats that could be one."""
+    if isinstance(leaf, jax.Array | np.ndarray):
+        return leaf.ndim > 1 and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return isinstance(leaf, QuantizedTensor | Adapted) and len(leaf.shape) > 1
 
 
 def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[str], list[Any], Any]:
@@ -76,19 +113,6 @@ def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[str], list[Any], Any
         return "/".join([f"argument {name}", *rest])
 
     return list(map(short, paths)), leaves, structure
-
-
-def _returned(x: Any, given: dict[int, Any], policy: Policy) -> Any:
-    """A weight that a function returns, as it does with its state, comes back quantized."""
-    if not is_view(x):
-        return x
-    if id(x) in given:
-        return given[id(x)]
-    try:
-        return x.floats() if x.is_rows or not x.is_packed else x.weight()
-    except NoRuleError:
-        policy.on_floats(x, "the function's result")
-        return x.floats()
 
 
 @jax.tree_util.register_dataclass
@@ -118,9 +142,13 @@ def jit_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit`, for arguments and results that hold other things too, as modules do."""
 
     @jax.jit
-    def compiled(arguments: Mixed) -> Mixed:
+    def compiled(arguments: Mixed) -> tuple[Mixed, Mixed]:
         args, kwargs = arguments.tree()
-        return Mixed.of(function(*args, **kwargs))
+        result = Mixed.of(function(*args, **kwargs))
+        # `jit` would copy each argument that is returned, so only its place is.
+        places = {id(array): place for place, array in enumerate(arguments.arrays)}
+        arrays = [places.get(id(array), array) for array in result.arrays]
+        return dataclasses.replace(result, arrays=[]), Mixed.of(arrays)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = Mixed.of((args, kwargs))
@@ -131,19 +159,36 @@ def jit_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
                     f"an argument holds a {kind.__name__}, which is static but can change; make "
                     "it hashable, as a frozen dataclass is, or register it as a pytree"
                 )
-        return compiled(arguments).tree()
+        outline, made = compiled(arguments)
+        arrays = [jnp.asarray(arguments.arrays[x]) if type(x) is int else x for x in made.tree()]
+        return dataclasses.replace(outline, arrays=arrays).tree()
 
     return call
 
 
+class _OperationPolicy(Policy):
+    def remedy(self, path: str) -> str:
+        return "Pass jaxq.dequantize(q) in its place"
+
+
 @functools.cache
 def _operation(function: Callable[..., Any], activations: Activations) -> Callable[..., Any]:
-    return wrap(function, activations)
+    checks.choice(activations, "activations", (None, "int8"))
+    return _wrap(function, _OperationPolicy(activations))
 
 
-def dot_general(*args: Any, activations: Activations = None, **kwargs: Any) -> jax.Array:
+def _static(options: Any) -> Any:
+    """`options` with lists for its arrays, such as strides, which must not be traced."""
+    return jax.tree.map(
+        lambda x: x.tolist() if isinstance(x, jax.Array | np.ndarray) else x, options
+    )
+
+
+def dot_general(
+    lhs: Any, rhs: Any, *args: Any, activations: Activations = None, **kwargs: Any
+) -> jax.Array:
     """`lax.dot_general`, where an operand may be quantized. `activations` is as in `dot`."""
-    return _operation(lax.dot_general, activations)(*args, **kwargs)
+    return _operation(lax.dot_general, activations)(lhs, rhs, *_static(args), **_static(kwargs))
 
 
 def einsum(*args: Any, activations: Activations = None, **kwargs: Any) -> jax.Array:
@@ -156,9 +201,12 @@ def einsum(*args: Any, activations: Activations = None, **kwargs: Any) -> jax.Ar
     return _operation(jnp.einsum, activations)(*args, **kwargs)
 
 
-def conv_general_dilated(*args: Any, activations: Activations = None, **kwargs: Any) -> jax.Array:
+def conv_general_dilated(
+    lhs: Any, rhs: Any, *args: Any, activations: Activations = None, **kwargs: Any
+) -> jax.Array:
     """`lax.conv_general_dilated` with a kernel that is quantized along its input features."""
-    return _operation(lax.conv_general_dilated, activations)(*args, **kwargs)
+    convolve = _operation(lax.conv_general_dilated, activations)
+    return convolve(lhs, rhs, *_static(args), **_static(kwargs))
 
 
 def ragged_dot(*args: Any, activations: Activations = None, **kwargs: Any) -> jax.Array:

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxq
+from jaxq.tracing.wrapping import jit_arrays
 
-IDS = jnp.arange(12).reshape(2, 6)
+IDS = jnp.arange(18).reshape(2, 9)
 importorskip = functools.partial(pytest.importorskip, exc_type=ImportError)
 
 
@@ -23,7 +24,7 @@ def check(apply, params, x, count):
     floats = jax.tree.map(
         lambda x: jaxq.dequantize(x) if is_tensor(x) else x, qparams, is_leaf=is_tensor
     )
-    result, expected = jaxq.wrap(apply)(qparams, x), apply(floats, x)
+    result, expected = jaxq.wrap(apply)(qparams, x), jit_arrays(apply)(floats, x)
     np.testing.assert_allclose(*(jax.tree.leaves(y)[0] for y in (result, expected)), atol=1e-4)
     return qparams, result
 
@@ -46,7 +47,9 @@ def test_linen():
             h, _ = blocks()(nn.Conv(64, (3,))(embed(ids)), None)
             return embed.attend(nn.Dense(64)(h))
 
-    check(Model().apply, Model().init(jax.random.key(0), IDS), IDS, count=7)
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(Model().init, jax.random.key(0), IDS)
+    variables = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32) / 8, shapes)
+    check(Model().apply, variables, IDS, count=7)
 
 
 def test_nnx_with_state():
@@ -67,7 +70,26 @@ def test_nnx_with_state():
     assert "layers/1/kernel" in [row.path for row in jaxq.report(state, qstate).rows]
     assert jax.tree.structure(updated) == jax.tree.structure(qstate)
     assert jnp.abs(updated["layers"][2]["mean"][...]).max() > 0
-    assert jaxq.wrap(apply)(updated, IDS)[0].shape == (2, 6, 32)
+    assert jaxq.wrap(apply)(updated, IDS)[0].shape == (2, 9, 32)
+
+
+def test_an_nnx_module_is_updated_in_place():
+    nnx = importorskip("flax.nnx")
+    rngs, x = nnx.Rngs(0), jnp.arange(17 * 64.0).reshape(17, 64) / 999
+    model = nnx.List([nnx.Linear(64, 64, rngs=rngs), nnx.BatchNorm(64, rngs=rngs)])
+    model.append(nnx.Dropout(0.5, rngs=rngs))
+
+    def apply(model, x):
+        return model[2](model[1](nnx.remat(nnx.jit(nnx.Linear.__call__))(model[0], x)))
+
+    qmodel, wrapped = jaxq.quantize_model(apply, model, x), jaxq.wrap(apply)
+    kernel = qmodel[0].kernel.get_raw_value()
+    model = nnx.clone(qmodel)
+    model[0].kernel.set_raw_value(jaxq.dequantize(kernel))
+    for _ in range(2):
+        np.testing.assert_allclose(wrapped(qmodel, x), nnx.jit(apply)(model, x), atol=1e-3)
+    np.testing.assert_allclose(qmodel[1].mean[...], model[1].mean[...], atol=1e-5)
+    assert qmodel[0].kernel.get_raw_value() is kernel
 
 
 def test_equinox_under_vmap_reaches_the_batched_kernel():

@@ -1,5 +1,6 @@
 """Sharded weights give the unsharded result, and are never gathered."""
 
+import functools
 import re
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxq
+from jaxq import lora
 
 SPECS = {"up": P(None, "model"), "down": P("model", None)}
 
@@ -28,6 +30,7 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32) / 16
 
 
+@functools.cache
 def model(format="int4", turned=False):
     shapes = {"up": (256, 1024), "down": (1024, 256)}
     with jax.default_device(jax.devices("cpu")[0]):
@@ -41,10 +44,13 @@ def expected(params, x):
     return np.tanh(x @ up) @ down
 
 
-def assert_nothing_is_gathered(function, *args):
-    text = jax.jit(function).lower(*args).compile().as_text()
+def without_gathering(function, *args):
+    """The result of `function`, whose compiled program must gather nothing."""
+    compiled = jax.jit(function).lower(*args).compile()
+    text = compiled.as_text()
     assert not re.search("all-gather|all-to-all|collective-permute", text)
     assert not re.search(r"= \(?u(8|16)\[.* all-reduce", text)
+    return compiled(*args)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -63,16 +69,16 @@ def test_column_and_row_parallel_products(axis_type, format, turned, rows):
         up, down = (p[k].T if turned else p[k] for k in ("up", "down"))
         return jnp.tanh(x @ up) @ down
 
-    def loss(x, p):
-        return apply(p, x).sum()
+    def with_gradient(p, x):
+        return apply(p, x), jax.grad(lambda x: apply(p, x).sum())(x)
 
-    flat = {k: q.T if turned else q for k, q in params.items()}
-    np.testing.assert_allclose(apply(placed, rows_split), expected(flat, x), atol=1e-5)
-    assert_nothing_is_gathered(apply, placed, rows_split)
-    gradient = jax.grad(loss)(x, params)
+    up, down = (np.asarray(jaxq.dequantize(params[k]), np.float64) for k in ("up", "down"))
+    up, down = (up.T, down.T) if turned else (up, down)
     with jax.set_mesh(mesh):
-        assert_nothing_is_gathered(jax.grad(loss), rows_split, placed)
-        np.testing.assert_allclose(jax.jit(jax.grad(loss))(rows_split, placed), gradient, atol=1e-4)
+        result, gradient = without_gathering(with_gradient, placed, rows_split)
+    hidden = np.tanh(x @ up)
+    np.testing.assert_allclose(result, hidden @ down, atol=1e-5)
+    np.testing.assert_allclose(gradient, (1 - hidden**2) * down.sum(1) @ up.T, atol=1e-4)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
@@ -87,15 +93,56 @@ def test_a_wrapped_model_on_a_mesh(axis_type):
         return jnp.dot(heads.reshape(4, 1024), p["down"], **out)
 
     with jax.set_mesh(mesh):
-        np.testing.assert_allclose(apply(placed, x), expected(params, x), atol=1e-5)
-        assert_nothing_is_gathered(apply, placed, x)
+        result = without_gathering(apply, placed, x)
+    np.testing.assert_allclose(result, expected(params, x), atol=1e-5)
 
 
 def test_a_stack_split_between_devices():
     q, x = jaxq.quantize(normal(4, 64, 32), "int4"), normal(4, 3, 64)
     placed = jaxq.shard((x, q), NamedSharding(mesh_of(AxisType.Auto), P("model")))
-    np.testing.assert_allclose(jaxq.dot(*placed), x @ np.asarray(jaxq.dequantize(q)), atol=1e-5)
-    assert_nothing_is_gathered(jaxq.dot, *placed)
+    result = without_gathering(jaxq.dot, *placed)
+    np.testing.assert_allclose(result, x @ np.asarray(jaxq.dequantize(q)), atol=1e-5)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_stack_whose_matrices_are_split(axis_type):
+    stack, mesh, x = jaxq.quantize(normal(2, 128, 128), "int4"), mesh_of(axis_type), normal(3, 128)
+    out = {"out_sharding": P()} if axis_type == AxisType.Explicit else {}
+
+    def apply(up, down, x):
+        return jnp.einsum("bef,efd->bd", jnp.einsum("bd,edf->bef", x, up), down, **out)
+
+    with jax.set_mesh(mesh):
+        placed = jaxq.shard((stack, stack), (P(None, None, "model"), P(None, "model")))
+        result = without_gathering(jaxq.wrap(apply), *placed, x)
+    w = np.asarray(jaxq.dequantize(stack))
+    np.testing.assert_allclose(result, (x @ w @ w).sum(0), atol=1e-5)
+
+
+@pytest.mark.parametrize("how", ["reshard", "all_gather"])
+def test_an_adapted_weight_is_sharded_and_fetched_packed(how):
+    q, x = {"w": jaxq.quantize(normal(2, 128, 128), "int4")}, normal(17, 128)
+    adapters = {"w": {"a": normal(2, 128, 2), "b": normal(2, 2, 128)}}
+    spec = P("data", "model")
+
+    def layers(w):
+        return lax.map(lambda layer: x @ layer, w)
+
+    def gathered(w):
+        return layers(lax.all_gather(lax.all_gather(w, "model", axis=1, tiled=True), "data")[:, 0])
+
+    def apply(p):
+        if how == "reshard":
+            return layers(jax.reshard(p["w"], P()))
+        return jax.shard_map(gathered, in_specs=spec, out_specs=P(), check_vma=False)(p["w"])
+
+    attached = lora.attach(q, adapters)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        placed = jaxq.shard(attached, spec)
+        result = jaxq.wrap(apply)(placed)
+    assert placed["w"].a.addressable_shards[0].data.shape == (2, 1, 32, 1)
+    w = np.asarray(jaxq.dequantize(q["w"])) + adapters["w"]["a"] @ adapters["w"]["b"]
+    np.testing.assert_allclose(result, x @ w, atol=1e-5)
 
 
 def test_in_shardings_alone_gather_nothing():

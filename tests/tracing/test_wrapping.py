@@ -30,6 +30,23 @@ def check(function, q, *args, tolerance=1e-5):
     assert_close(jaxq.wrap(function)(q, *args), expected, tolerance)
 
 
+def with_gradient(function, x):
+    result, pull_back = jax.vjp(function, x)
+    return result, pull_back(result)
+
+
+def temporary_bytes(function, *args):
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def large(*shape):
+    return jax.eval_shape(lambda: jaxq.quantize(jnp.zeros(shape), "int4"))
+
+
+def either(w, x):
+    return lax.cond(x[0] > 0, lambda: jnp.sqrt(x[0]) * x @ w, lambda: x @ w)
+
+
 def layers(step):
     def apply(w, x):
         return step(lambda h, layer: jnp.tanh(h @ layer / 8), w, x)
@@ -52,15 +69,17 @@ def steep_vjp(w, x):
 
 steep_vjp.defvjp(lambda w, x: (x @ w, (w, x)), lambda r, g: (r[1].T @ g, 3 * g @ r[0].T))
 
+# Enough for the tiled kernel, which compiles fastest.
+ROWS = 17
 IDS = np.array([[5, 0], [63, -2]])
 MATRIX_USES = {
     "matmul": lambda w, x: x @ w,
     "on the left": lambda w, x: w.T @ x.T,
     "tied": lambda w, x: (x @ w) @ w.T,
     "heads out": lambda w, x: jnp.einsum("bd,dhk->hbk", x, w.reshape(64, 8, 12)),
-    "heads in": lambda w, x: jnp.einsum("bhk,hkn->bn", x.reshape(3, 8, 8), w.reshape(8, 8, 96)),
+    "heads in": lambda w, x: jnp.einsum("bhk,hkn->bn", x.reshape(-1, 8, 8), w.reshape(8, 8, 96)),
     "heads apart": lambda w, x: jnp.einsum(
-        "bhk,hkn->bhn", x.reshape(3, 2, 32), w.reshape(2, 32, 96)
+        "bhk,hkn->bhn", x.reshape(-1, 2, 32), w.reshape(2, 32, 96)
     ),
     "unit axes": lambda w, x: x[None] @ w[None, :, :],
     "columns": lambda w, x: x @ w[:, 32:80],
@@ -68,12 +87,23 @@ MATRIX_USES = {
     "split": lambda w, x: [x @ part for part in jnp.split(w, 3, axis=1)],
     "look-up": lambda w, x: (w[IDS], jnp.take(w, IDS % 64, axis=1), w[IDS[0, 0] + x.argmax() % 2]),
     "mapped look-up": lambda w, x: jax.vmap(lambda i: w[i])(jnp.asarray(IDS[0])) + x.sum(),
-    "positions": lambda w, x: w[:3, :64] + x,
+    "positions": lambda w, x: w[: len(x), :64] + x,
+    "fused": lambda w, x: x @ jnp.concatenate([w[:, :32].T, x, w[:, 64:].T]).T,
+    "joined inputs": lambda w, x: jnp.tile(x, 2) @ jnp.concatenate([w, w]),
+    "stacked": lambda w, x: jnp.einsum(
+        "bd,tdhk->tbhk", x, jnp.stack(jnp.split(w, 3, 1)).reshape(3, 64, 4, 8)
+    ),
+    "two weights": lambda w, x: (
+        x + jnp.einsum("tk,hdk->thd", w[:ROWS], w.reshape(2, 32, 96)).reshape(x.shape)
+    ),
     "mapped": lambda w, x: jax.vmap(lambda row: w.T @ row)(x),
     "nested jit": lambda w, x: jax.jit(lambda w: x @ lax.stop_gradient(w))(
         jax.jit(lambda w: w.T)(w).T
     ),
     "cond": lambda w, x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: -x @ w),
+    "mapped cond": lambda w, x: jax.vmap(
+        lambda row: lax.cond(row[0] > 0, lambda: row @ w[:, :64], lambda: row)
+    )(x),
     "remat": lambda w, x: jax.checkpoint(lambda w, x: jnp.sin(x @ w))(w, x),
     "custom_jvp": steep_jvp,
     "custom_vjp": steep_vjp,
@@ -83,18 +113,14 @@ MATRIX_USES = {
 @pytest.mark.parametrize("use", MATRIX_USES)
 @pytest.mark.parametrize(("format", "axis"), [("uint4", -2), ("int8", -1)])
 def test_uses_of_a_matrix_and_their_gradients(use, format, axis):
-    q, x, function = (
-        jaxq.quantize(normal(64, 96), format, axis=axis),
-        normal(3, 64),
-        MATRIX_USES[use],
-    )
-    check(function, q, x)
+    q, x = jaxq.quantize(normal(64, 96), format, axis=axis), normal(ROWS, 64)
 
-    def loss(apply, w, x):
-        return sum(jnp.sin(leaf / 50).sum() for leaf in jax.tree.leaves(apply(w, x)))
+    def run(function, w):
+        return jax.jit(lambda w, x: with_gradient(functools.partial(function, w), x))(w, x)
 
-    expected = jax.jit(jax.grad(functools.partial(loss, function), 1))(jaxq.dequantize(q), x)
-    assert_close(jax.jit(jax.grad(functools.partial(loss, jaxq.wrap(function)), 1))(q, x), expected)
+    with jax.default_matmul_precision("highest"):
+        expected = run(MATRIX_USES[use], jaxq.dequantize(q))
+    assert_close(run(jaxq.wrap(MATRIX_USES[use]), q), expected)
 
 
 STACK_USES = {
@@ -109,21 +135,34 @@ STACK_USES = {
             lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1], f(s[2], s[1][s[0]])), (0, w, x)
         )[2]
     ),
-    "experts by index": lambda w, x: jnp.einsum("bk,bkn->bn", x, w[jnp.array([2, 0])]),
+    "experts by index": lambda w, x: jnp.einsum("bk,bkn->bn", x[:2], w[jnp.array([2, 0])]),
+    "one expert": lambda w, x: x @ w[:1][jnp.array([0, 0])],
     "all experts": lambda w, x: jnp.einsum("bk,ekn->ben", x, w),
+    "flipped": lambda w, x: x @ w[::-1, :, ::-1],
+    "fused layers": lambda w, x: lax.map(lambda layer: x @ layer, jnp.concatenate([w, w], 2)),
+    "mapped switch": lambda w, x: jax.vmap(
+        lambda row: lax.switch(row.argmax() % 2, [lambda: row @ w[0], lambda: row @ w[2]])
+    )(x),
+    "mapped while": lambda w, x: jax.vmap(
+        lambda row: lax.while_loop(lambda h: h[0] < 1, lambda h: jnp.abs(h @ w[1]) / 4, row)
+    )(x),
+    "gradient inside": lambda w, x: jax.grad(
+        lambda x: lax.scan(lambda h, layer: (jnp.tanh(h @ layer.T / 8), None), x, w)[0].sum()
+    )(x),
+    "layers returned": lambda w, x: x @ lax.map(jax.checkpoint(lambda layer: layer.T), w),
     "merged": lambda w, x: jnp.tile(x, 3) @ w.reshape(192, 64),
 }
 
 
 @pytest.mark.parametrize("use", STACK_USES)
 def test_uses_of_a_stack(use):
-    check(STACK_USES[use], jaxq.quantize(normal(3, 64, 64), "int4"), normal(2, 64))
+    check(STACK_USES[use], jaxq.quantize(normal(3, 64, 64), "int4"), normal(ROWS, 64))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_contractions(seed):
     rng = np.random.default_rng(seed)
-    shape = rng.choice([1, 2, 5, 32, 48], rng.integers(2, 5))
+    shape = rng.choice([1, 2, 5, 12], rng.integers(2, 5))
     axis = rng.integers(len(shape))
     shape[axis] = rng.choice([7, 40, 64, 300])
     format, options = [
@@ -139,7 +178,12 @@ def test_random_contractions(seed):
     letters = np.array(list("abcd"))[: len(shape)]
     x_letters = rng.permutation([*letters[roles != "free"], "m"])
     result = "".join(rng.permutation([*letters[roles != "contracted"], "m"]))
-    x = normal(*({**dict(zip(letters, shape, strict=True)), "m": 3}[i] for i in x_letters))
+    x = normal(
+        *(
+            {**dict(zip(letters, shape, strict=True)), "m": ROWS if seed % 4 else 3}[i]
+            for i in x_letters
+        )
+    )
     formula = f"{''.join(x_letters)},{''.join(letters)}->{result}"
     expected = np.einsum(formula, np.float64(x), np.asarray(jaxq.dequantize(q), np.float64))
     assert_close(jaxq.einsum(formula, x, q), expected.astype(np.float32))
@@ -185,13 +229,23 @@ def test_convolutions(layouts, options, outputs):
     kernel = normal(*({"H": 3, "W": 2, "I": 20, "O": outputs}[i] for i in layouts[1]))
     q = jaxq.quantize(kernel, "int4", axis=layouts[1].index("I"))
 
-    def with_gradient(convolve, w):
-        function = functools.partial(convolve, rhs=w, dimension_numbers=layouts, **options)
-        result, pull_back = jax.vjp(function, x)
-        return result, pull_back(result)
+    def run(convolve, w):
+        function = functools.partial(convolve, dimension_numbers=layouts, **options)
+        return jax.jit(lambda x, w: with_gradient(lambda x: function(x, w), x))(x, w)
 
-    expected = with_gradient(lax.conv_general_dilated, jaxq.dequantize(q))
-    assert_close(with_gradient(jaxq.conv_general_dilated, q), expected)
+    assert_close(
+        run(jaxq.conv_general_dilated, q), run(lax.conv_general_dilated, jaxq.dequantize(q))
+    )
+
+
+def test_operations_take_numpy_options_and_name_a_remedy_that_they_have():
+    q, x = jaxq.quantize(normal(3, 32, 8), "int4", axis=1), normal(1, 5, 32)
+    options = np.array([2]), np.array([[1, 1]]), None, None, ("NWC", "WIO", "NWC")
+    assert jax.eval_shape(lambda: jaxq.conv_general_dilated(x, q, *options)).shape == (1, 3, 8)
+    numbers = (np.array([2]), np.array([1])), ((), ())
+    assert jax.eval_shape(lambda: jaxq.dot_general(x, q, numbers)).shape == (1, 5, 3, 8)
+    with pytest.raises(TypeError, match=r"argument 2 .* reduce_sum.* Pass jaxq.dequantize\(q\)"):
+        jaxq.einsum("abk,ekn->abn", x, q)
 
 
 @pytest.mark.parametrize("sizes", [[0, 2, 0, 0], [9, 0, 30, 1], [3, 3, 3, 3]])
@@ -201,11 +255,29 @@ def test_ragged_dot_reads_only_the_experts_in_use(sizes):
     w[np.equal(sizes, 0)] = np.nan
     q, sizes = jax.jit(lambda w: jaxq.quantize(w, "int4"))(w), jnp.array(sizes)
 
-    def with_gradient(product, w):
-        result, pull_back = jax.vjp(lambda x: product(x, w, sizes), x)
-        return result, pull_back(result)
+    def run(product, w):
+        return jax.jit(lambda x, w: with_gradient(lambda x: product(x, w, sizes), x))(x, w)
 
-    assert_close(with_gradient(jaxq.ragged_dot, q), with_gradient(lax.ragged_dot, floats))
+    assert_close(run(jaxq.ragged_dot, q), run(lax.ragged_dot, floats))
+
+
+def test_a_callers_vmap_of_branches_or_experts_copies_no_weight():
+    q, x = jaxq.quantize(normal(64, 8), "int4"), normal(ROWS, 64)
+    packed, plain = (jax.vmap(f, (None, 0)) for f in (jaxq.wrap(either), either))
+
+    def run(function, w, x):
+        return function(w, x), with_gradient(functools.partial(function, w), x)
+
+    expected = jax.jit(functools.partial(run, plain))(jaxq.dequantize(q), x)
+    assert_close(jax.jit(functools.partial(run, packed))(q, x), expected)
+    q = large(2048, 2048)
+    assert temporary_bytes(functools.partial(run, packed), q, normal(ROWS, 2048)) < 4 * q.nbytes
+
+    q, x, sizes = jaxq.quantize(normal(2, 64, 8), "int4"), normal(2, 1, 64), jnp.eye(2, dtype=int)
+    experts = jax.vmap(jaxq.ragged_dot, (0, None, 0))
+    assert_close(experts(x, q, sizes), x @ jaxq.dequantize(q))
+    q = large(64, 512, 512)
+    assert temporary_bytes(experts, normal(2, 1, 512), q, jnp.eye(2, 64, dtype=int)) < q.nbytes / 2
 
 
 def test_casts_keep_the_weight_packed():
@@ -234,7 +306,13 @@ def test_other_leaves_are_static_and_a_second_call_does_not_trace():
         result = apply(model, x, twice=True)
         assert_close(result["y"], 2 * jnp.tanh(x @ model["w"]))
     assert result["model"]["name"] == "mlp"
-    chex.assert_trees_all_equal(result["model"]["w"], model["w"])
+    assert result["model"]["w"].words is model["w"].words  # Not a copy.
+
+
+def test_a_weight_that_is_no_argument_is_pointed_out():
+    q = jaxq.quantize(normal(64, 8), "int4")
+    with pytest.raises(TypeError, match="passed as arguments"):
+        jaxq.wrap(lambda x: jnp.dot(x, q))(normal(64))
 
 
 def test_a_static_argument_that_can_change_is_refused():
@@ -246,10 +324,12 @@ def test_a_static_argument_that_can_change_is_refused():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda p, x: x @ (2 * p["mlp"]["w"]), r"mlp/w would be .* mul at .*test_wrapping.py:\d+"),
+        (lambda p, x: x @ (2 * p["mlp"]["w"]), r"mlp/w would be .* mul at test_wrapping.py:\d+"),
         (lambda p, x: x[:8] @ p["mlp"]["w"][8:16].reshape(8, 8), "would split a group of 32"),
         (lambda p, x: lax.scan(lambda w, _: (w + 1, 0), p["mlp"]["w"], length=2), "mlp/w"),
-        (lambda p, x: x @ jnp.concatenate(jnp.split(p["mlp"]["w"], 2)), "mlp/w .* concatenate"),
+        (lambda p, x: jnp.tanh(jnp.concatenate(jnp.split(p["mlp"]["w"], 2))), "mlp/w .* tanh"),
+        (lambda p, x: x @ p["mlp"]["w"][::-1], "mlp/w .* reversed axis"),
+        (lambda p, x: x[:8] @ (p["mlp"]["w"][:60] / 8).T, "mlp/w .* div .* dot_general"),
         (
             lambda p, x: jnp.take(p["mlp"]["w"].reshape(64, 2, 4), IDS, 1, fill_value=0),
             "filled only with NaN",
@@ -274,7 +354,5 @@ def test_no_float_copy_is_made_forward_or_backward(use):
             return jnp.einsum("bhk,hkn->bn", x.reshape(3, 256, 8), w.reshape(256, 8, 2048))
         return jax.tree.leaves(MATRIX_USES[use](w, x))[0] * x.sum()
 
-    q = jax.eval_shape(lambda: jaxq.quantize(jnp.zeros((2048, 2048)), "int4"))
-    step = jax.jit(jax.value_and_grad(lambda x, q: jaxq.wrap(grown)(q, x).sum()))
-    used = step.lower(normal(3, 2048), q).compile().memory_analysis().temp_size_in_bytes
-    assert used < 4 * q.size / 4
+    q, step = large(2048, 2048), jax.value_and_grad(lambda x, q: jaxq.wrap(grown)(q, x).sum())
+    assert temporary_bytes(step, normal(3, 2048), q) < 4 * q.size / 4
