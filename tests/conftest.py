@@ -8,7 +8,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
 
 # These test which operations are issued, and not their machine code, which is slow to optimize.
-ABOVE_THE_KERNELS = {"files", "llm", "models", "tracing", "test_docs", "test_lora", "test_sharding"}
+ABOVE_THE_KERNELS = {
+    "export",
+    "files",
+    "llm",
+    "models",
+    "tracing",
+    "test_docs",
+    "test_lora",
+    "test_sharding",
+}
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,4 +1,4 @@
 """Saving quantized trees, and reading those that other tools wrote.
 
-`loading` picks a reader. A reader only translates a layout into the arguments of `from_codes`.
+`loading` picks a reader. A reader only translates a layout onto `QuantizedTensor`.
 """

@@ -1,6 +1,7 @@
 """Reading arrays, one at a time, from a safetensors file or its shards."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -12,6 +13,8 @@ import numpy as np
 from jaxq.extras import require
 from jaxq.files.folders import existing, read_json
 from jaxq.files.problems import check_is_weights
+
+Array = np.ndarray[Any, Any]
 
 SINGLE_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
@@ -39,7 +42,7 @@ def shard_names(path: Path) -> list[str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{index} has no weight_map from tensors to files; fix or replace it")
     for tensor, name in weight_map.items():
-        if not isinstance(name, str) or not _stays_inside(name):
+        if not isinstance(name, str) or not stays_inside(name):
             raise ValueError(
                 f"{index} puts {tensor} in {name!r}, which is not a file inside the model's "
                 "folder; move the shard there and list it by its name"
@@ -47,7 +50,7 @@ def shard_names(path: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _stays_inside(name: str) -> bool:
+def stays_inside(name: str) -> bool:
     # Judged by the name, since the hub's cache links every file to a blob outside the folder.
     # Windows' rules cover both kinds of separator, and drives.
     path = PureWindowsPath(name)
@@ -66,11 +69,11 @@ class Container:
         self.path = path
         self.paths: dict[str, Path] = {}
         self.metadata: dict[str, str] = {}
+        self._files: dict[Path, _File] = {}
         for shard in shard_names(path):
-            with _open(path.parent / shard) as file:
-                names = file.keys()
-                self.metadata |= file.metadata() or {}
-            for name in names:
+            file = self._files[path.parent / shard] = _File(path.parent / shard)
+            self.metadata |= file.handle.metadata() or {}
+            for name in sorted(file.handle.offset_keys()):
                 if name in self.paths:
                     raise ValueError(
                         f"tensor {name} is in both {self.paths[name]} and {shard}; "
@@ -78,35 +81,45 @@ class Container:
                     )
                 self.paths[name] = path.parent / shard
 
-    def read(self, name: str) -> np.ndarray[Any, Any]:
+    def read(self, name: str) -> Array:
         """An array that nothing else refers to."""
         if name not in self.paths:
             raise ValueError(f"{name} is missing; use all the files of one checkpoint")
-        # Reopening for each array unmaps the pages already read, which keeps peak memory low.
-        with _open(self.paths[name]) as file:
-            entry = file.get_slice(name)
-            if entry.get_dtype() in _FP8:
-                data = _bytes_of(self.paths[name], name)
-                return data.view(_FP8[entry.get_dtype()]).reshape(entry.get_shape())
-            return file.get_tensor(name)
+        return self._files[self.paths[name]].read(name)
 
 
-def _bytes_of(path: Path, name: str) -> np.ndarray[Any, Any]:
-    """For a file whose header the package has accepted."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start, end = header[name]["data_offsets"]
-        return np.fromfile(file, np.uint8, end - start, offset=start)
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        check_is_weights(existing(path))
+        with self._reading() as safetensors:
+            # Pages that were read through a memory map would stay in memory until the end.
+            self.handle = safetensors.safe_open(path, framework="numpy", backend="pread")
 
+    def read(self, name: str) -> Array:
+        with self._reading():
+            entry = self.handle.get_slice(name)
+            if entry.get_dtype() not in _FP8:
+                return self.handle.get_tensor(name)
+        start, end = self._spans[name]
+        data = np.fromfile(self.path, _FP8[entry.get_dtype()], end - start, offset=start)
+        return data.reshape(entry.get_shape())
 
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    safetensors = require("safetensors", "files")
-    check_is_weights(existing(path))
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            yield file
-    except safetensors.SafetensorError as error:
-        raise ValueError(
-            f"{path} is not a valid safetensors file ({error}); download it again"
-        ) from error
+    @functools.cached_property
+    def _spans(self) -> dict[str, list[int]]:
+        """Where each array's bytes lie, by a header that the package has accepted."""
+        with self.path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header.pop("__metadata__", None)
+            start = file.tell()
+        return {name: [start + n for n in each["data_offsets"]] for name, each in header.items()}
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Any]:
+        safetensors = require("safetensors", "files")
+        try:
+            yield safetensors
+        except safetensors.SafetensorError as error:
+            raise ValueError(
+                f"{self.path} is not a valid safetensors file ({error}); download it again"
+            ) from error

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxq.extras import require
 
+CONFIG_FILE = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 

@@ -1,6 +1,5 @@
 """`load`: telling what kind of file a source is, and placing its tensors."""
 
-import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,18 +10,20 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, Container, index_of, shard_names
-from jaxq.files.folders import ModelFiles, existing, read_json
+from jaxq.files.folders import CONFIG_FILE, ModelFiles, existing
 from jaxq.files.gguf import open_gguf
+from jaxq.files.hugging_face.methods import GPTQ_CONFIG_FILE, open_folder, other_weight_files
 from jaxq.files.native import METADATA_KEY, open_native, read_native
+from jaxq.files.onnx_weights import open_onnx
 from jaxq.files.problems import reading
 from jaxq.files.progress import progress
-from jaxq.files.tensors import Entry, Tensors
+from jaxq.files.tensors import Tensors
 from jaxq.models.placement import shard
 from jaxq.tensor import QuantizedTensor
 
 Placement = Sharding | Callable[[str], Sharding | None] | None
 
-_CONFIG_FILE = "config.json"
+_OPENERS = {".gguf": open_gguf, ".onnx": open_onnx}
 
 
 def load(
@@ -35,7 +36,7 @@ def load(
     """Read a tree that `save` wrote, or another tool's file as a dict from names to tensors.
 
     Args:
-        source: A safetensors or GGUF file, a model's folder, or a hub id.
+        source: A safetensors, GGUF or ONNX file, a model's folder, or a hub id.
         like: A tree of the saved structure, quantized or not, if that has nodes other than dicts,
             lists and tuples.
         flat: Give a dict from `/`-joined paths to leaves, whatever the structure.
@@ -77,30 +78,21 @@ def locate(source: str | os.PathLike[str]) -> Path:
     """The file that stands for `source`, fetched from the hub if need be."""
     path = Path(source).expanduser()
     path = path.with_name(path.name.removesuffix(INDEX_SUFFIX)) if path.name else path
-    named_as_file = path.suffix in (".safetensors", ".gguf") and not path.is_dir()
+    named_as_file = path.suffix in (".safetensors", *_OPENERS) and not path.is_dir()
     if named_as_file or path.is_file() or (path.name and index_of(path).is_file()):
         return path
     files = ModelFiles(source)
-    files.fetch(_CONFIG_FILE, SINGLE_FILE + INDEX_SUFFIX)
-    files.fetch(*shard_names(files.folder / SINGLE_FILE))
+    files.fetch(CONFIG_FILE, GPTQ_CONFIG_FILE, SINGLE_FILE + INDEX_SUFFIX)
+    for name in (SINGLE_FILE, *other_weight_files(files.folder)):
+        files.fetch(*shard_names(files.folder / name))
+        if (files.folder / name).is_file() or index_of(files.folder / name).is_file():
+            return files.folder / name
     return files.folder / SINGLE_FILE
 
 
 def _open(path: Path) -> Tensors | Container:
     """Another tool's tensors, or the arrays of a tree that `save` wrote."""
-    if path.suffix == ".gguf":
-        return open_gguf(existing(path))
+    if path.suffix in _OPENERS:
+        return _OPENERS[path.suffix](existing(path))
     container = Container(path)
-    if METADATA_KEY in container.metadata:
-        return container
-    config = container.path.with_name(_CONFIG_FILE)
-    if config.is_file() and read_json(config).keys() & {"quantization_config", "quantization"}:
-        raise ValueError(
-            f"{config} describes a quantized checkpoint of another library, which jaxq cannot "
-            "read; use a GGUF file of the model, or its float weights"
-        )
-    entries = {
-        name: Entry(file, functools.partial(container.read, name))
-        for name, file in container.paths.items()
-    }
-    return Tensors(path, entries)
+    return container if METADATA_KEY in container.metadata else open_folder(container)

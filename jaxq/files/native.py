@@ -4,7 +4,6 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from jaxq.files.problems import check_scales, reading
 from jaxq.files.progress import progress
 from jaxq.files.stored_tensor import from_stored, named_dtype, to_stored
 from jaxq.files.tensors import Entry, Tensors
-from jaxq.files.writing import write_checkpoint
+from jaxq.files.writing import SHARD_BYTES, file_to_write, write_checkpoint
 from jaxq.paths import flatten_with_paths, naming
 from jaxq.tensor import QuantizedTensor, is_tensor
 
@@ -32,7 +31,7 @@ _NATIVE_DTYPES = {"bool", "bfloat16", "float16", "float32", "float64"} | {
 _Place = Callable[[str, Any], Any]
 
 
-def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = 5 * 10**9) -> None:
+def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = SHARD_BYTES) -> None:
     """Write a tree of quantized tensors, arrays and Python scalars to a safetensors file.
 
     An array that stands in several places is stored once. A failure leaves an earlier file whole.
@@ -40,9 +39,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = 5 * 10**
     Args:
         shard_bytes: A tree larger than this is written as shards, with `<path>.index.json`.
     """
-    target = Path(path).expanduser()
-    if target.is_dir() or not target.parent.is_dir():
-        raise OSError(f"cannot save to {target}; name a file in a folder that exists")
+    target = file_to_write(path)
     if target.suffix in (".gguf", ".onnx", ".json"):
         raise ValueError(f"{target} would hold safetensors; end its name in .safetensors")
     if checks.integer(shard_bytes, "shard_bytes") < 1:

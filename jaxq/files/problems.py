@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxq.tensor import QuantizedTensor, plain_grid
 
+NOT_FINITE = "a scale is NaN or Inf, or a code is not a number; use an undamaged copy of the tensor"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -39,6 +40,4 @@ def has_finite_scales(q: QuantizedTensor) -> jax.Array:
 
 def check_scales(q: QuantizedTensor) -> None:
     if not has_finite_scales(q):
-        raise ValueError(
-            "a scale is NaN or Inf, or a code is not a number; use an undamaged copy of the tensor"
-        )
+        raise ValueError(NOT_FINITE)

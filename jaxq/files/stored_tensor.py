@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq import checks, minifloat
+from jaxq import checks
 from jaxq.basis import Basis
+from jaxq.files.packed import to_words
 from jaxq.formats import BlockFormat, FloatFormat, IntFormat, SignFormat, TableFormat
 from jaxq.grid import Grid
 from jaxq.layout import Layout
-from jaxq.packing import codes_to_fields, regroup, resize, split_axis
+from jaxq.packing import regroup
 from jaxq.scaling import Scaling
 from jaxq.tensor import QuantizedTensor
 
@@ -197,16 +198,5 @@ def _to_stream(words: jax.Array, layout: Layout) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _from_stream(data: jax.Array, layout: Layout) -> tuple[jax.Array, Any]:
     """The words, and whether every field is a number."""
-    format, axis = layout.format, layout.axis
-    fields = regroup(data.view(jnp.uint8), 8, format.bits, layout.length, axis)
-    valid: Any = True
-    if isinstance(format, FloatFormat) and format.specials != "none":
-        valid = jnp.isfinite(minifloat.to_values(fields, format)).all()
-    elif isinstance(format, TableFormat) and len(format.values) < 1 << format.bits:
-        valid = (fields < len(format.values)).all()
-    elif isinstance(format, SignFormat) and format.zero:
-        valid = (fields < 3).all()
-    zero = codes_to_fields(0, format)  # Padding is code 0, as `quantize` leaves it.
-    padded = resize(fields - zero, layout.groups * layout.group_size, axis) + zero
-    groups = split_axis(padded, layout.groups, layout.group_size, axis)
-    return dataclasses.replace(layout, swapped=False).pack(groups), valid
+    fields = regroup(data.view(jnp.uint8), 8, layout.format.bits, layout.length, layout.axis)
+    return to_words(fields, dataclasses.replace(layout, swapped=False))

@@ -15,6 +15,8 @@ from jaxq.files.container import index_of, shard_names
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 
+SHARD_BYTES = 5 * 10**9
+
 
 def write_checkpoint(
     path: Path,
@@ -51,6 +53,13 @@ def write_checkpoint(
         raise
     for file in (index_of(path) if target == path else path, *earlier):
         file.unlink(missing_ok=True)
+
+
+def file_to_write(path: str | os.PathLike[str]) -> Path:
+    target = Path(path).expanduser()
+    if target.is_dir() or not target.parent.is_dir():
+        raise OSError(f"cannot save to {target}; name a file in a folder that exists")
+    return target
 
 
 @contextlib.contextmanager

@@ -1,0 +1,132 @@
+"""From codes that a file packs its own way to a `QuantizedTensor`, in one compiled step.
+
+`from_codes` would do, but it holds a byte for each code, to check what cannot be out of range here.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq import minifloat
+from jaxq.basis import Basis
+from jaxq.files.container import Array
+from jaxq.files.problems import NOT_FINITE
+from jaxq.formats import FloatFormat, FormatLike, SignFormat, TableFormat
+from jaxq.grid import Grid
+from jaxq.layout import Layout
+from jaxq.packing import codes_to_fields, regroup, unpack
+from jaxq.quantization.assembly import assemble
+from jaxq.quantization.given import given_grid, given_super_grid
+from jaxq.quantization.planning import GroupSize, Plan, make_plan
+from jaxq.tensor import QuantizedTensor
+
+Shape = tuple[int, ...]
+# From a file's array, the bits of a code and the tensor's shape, to int32 fields of that shape.
+Unpacker = Callable[[jax.Array, int, Shape], jax.Array]
+
+
+def in_rows(data: jax.Array, bits: int, shape: Shape) -> jax.Array:
+    """A bit stream along the last axis: of offset binary in uint8, or two's complement in int8."""
+    fields = regroup(data.view(jnp.uint8), 8, bits, shape[-1], -1)
+    return fields ^ 1 << bits - 1 if data.dtype == jnp.int8 else fields
+
+
+def flattened(data: jax.Array, bits: int, shape: Shape) -> jax.Array:
+    """One stream over the whole tensor, in which a row may start inside a byte."""
+    if shape[-1] * bits % 8:
+        return in_rows(data, bits, (math.prod(shape),)).reshape(shape)
+    return in_rows(data.reshape(*shape[:-1], shape[-1] * bits // 8), bits, shape)
+
+
+def from_packed(
+    data: Any,
+    shape: Shape,
+    format: FormatLike,
+    group_size: GroupSize,
+    scale: Any,
+    *,
+    unpack: Unpacker = in_rows,
+    axis: int = -1,
+    zero_point: Any = None,
+    offset: Any = None,
+    super_scale: Any = None,
+    group_of: Array | None = None,
+) -> QuantizedTensor:
+    """`from_codes` for codes that are still packed. The caller has checked the size of `data`.
+
+    Args:
+        group_of: For a matrix, the group of each index along `axis`, as in GPTQ's `g_idx`.
+    """
+    given = scale, zero_point, offset
+    plan = make_plan(shape, format, axis, group_size, None, None, given, super_scale)
+    order = None if group_of is None else _order(group_of, plan.layout)
+    q, usable = _from_packed(data, given, super_scale, order, unpack, shape, plan)
+    if not usable:
+        raise ValueError(NOT_FINITE)
+    return q
+
+
+def small_codes(words: Array, bits: int, length: int) -> Array:
+    """The unsigned codes of a bit stream along each row of a small array, such as zero points."""
+    return np.asarray(unpack(np.ascontiguousarray(words).view(np.uint8), f"uint{bits}", length))
+
+
+def to_words(fields: jax.Array, layout: Layout) -> tuple[jax.Array, Any]:
+    """Pack fields that lie in the tensor's orientation, and say whether each is a number."""
+    format = layout.format
+    valid: Any = True
+    if isinstance(format, FloatFormat) and format.specials != "none":
+        valid = jnp.isfinite(minifloat.to_values(fields, format)).all()
+    elif isinstance(format, TableFormat) and len(format.values) < 1 << format.bits:
+        valid = (fields < len(format.values)).all()
+    elif isinstance(format, SignFormat) and format.zero:
+        valid = (fields < 3).all()
+    zero = codes_to_fields(0, format)  # Padding is code 0, as `quantize` leaves it.
+    return layout.pack(layout.split(fields - zero, layout.tensor_axis) + zero), valid
+
+
+def _order(group_of: Array, layout: Layout) -> Array | None:
+    """The indices that bring each group's members together, unless they already are."""
+    in_order = np.arange(layout.length) // layout.group_size
+    if np.array_equal(group_of, in_order):
+        return None
+    order = np.argsort(group_of, kind="stable")
+    if not np.array_equal(group_of[order], in_order):
+        raise ValueError(
+            f"its g_idx runs from {group_of.min()} to {group_of.max()}, but must put "
+            f"{layout.group_size} inputs in each group from 0 to {layout.groups - 1}; use the "
+            "config that was saved with these weights"
+        )
+    return order.astype(np.int32)
+
+
+@functools.partial(jax.jit, static_argnames=("unpack", "shape", "plan"))
+def _from_packed(
+    data: jax.Array,
+    given: Any,
+    super_scale: Any,
+    order: jax.Array | None,
+    unpack: Unpacker,
+    shape: Shape,
+    plan: Plan,
+) -> tuple[QuantizedTensor, jax.Array]:
+    layout = plan.layout
+    fields = unpack(data, layout.format.bits, shape)
+    if order is not None:
+        fields = jax.lax.optimization_barrier(fields.astype(jnp.uint8))
+        fields = fields.take(order, layout.tensor_axis, mode="clip").astype(jnp.int32)
+    words, valid = to_words(fields, layout)
+    grid, super_grid = Grid(*given_grid(shape, plan, *given)), None
+    if plan.two_level:
+        super_grid = Grid(given_super_grid(shape, plan, super_scale, None)[0], None, None)
+    usable = jnp.ones([1] * len(shape), bool)
+    q, finite = assemble(words, grid, super_grid, usable, plan, np.dtype(np.float32))
+    if order is not None:
+        q = dataclasses.replace(q, basis=Basis(layout.length, order[:, None]))
+    return q, finite & valid
