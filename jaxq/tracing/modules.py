@@ -15,6 +15,33 @@ from jaxq.tracing.joined import views_in
 Changes = list[list[tuple[tuple[Any, ...], Any]]]
 
 
+def sharing(tree: Any) -> dict[int, int]:
+    """For each later place of a shared variable that is no parameter, its first place.
+
+    Flattening gives each place a variable of its own, so two dropouts would draw the same mask.
+    """
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return {}
+    firsts: dict[int, int] = {}
+    return {
+        place: first
+        for place, leaf in enumerate(filter(_is_variable, jax.tree.leaves(tree, _is_variable)))
+        if not isinstance(leaf, nnx.Param)
+        if (first := firsts.setdefault(id(leaf), place)) != place
+    }
+
+
+def shared_again(tree: Any, places: dict[int, int]) -> Any:
+    """`tree` with the `sharing` of the tree that it is a copy of."""
+    if not places:
+        return tree
+    variables = list(filter(_is_variable, jax.tree.leaves(tree, _is_variable)))
+    supply = (variables[places.get(place, place)] for place in range(len(variables)))
+    return jax.tree.map(
+        lambda x: next(supply) if _is_variable(x) else x, tree, is_leaf=_is_variable
+    )
+
+
 def watch(arguments: Any) -> Callable[[], Changes]:
     """A function that gives what has changed since now in the modules among `arguments`."""
     modules = _modules(arguments)
@@ -41,6 +68,10 @@ def update(arguments: Any, changes: Changes) -> None:
     nnx = sys.modules["flax.nnx"]
     for module, each in zip(_modules(arguments), changes, strict=True):
         nnx.update(module, nnx.from_flat_state(each))
+
+
+def _is_variable(leaf: object) -> bool:
+    return isinstance(leaf, sys.modules["flax.nnx"].Variable)
 
 
 def _modules(arguments: Any) -> list[Any]:

@@ -52,7 +52,8 @@ def wrap(
 def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
     activations = policy.activations
 
-    def with_changes(args: Any, kwargs: Any) -> Any:
+    def with_changes(arguments: Any, sharing: dict[int, int]) -> Any:
+        args, kwargs = modules.shared_again(arguments, sharing)
         changes = modules.watch((args, kwargs))
         try:
             return fn(*args, **kwargs), changes()
@@ -61,7 +62,7 @@ def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
                 error.add_note("jaxq.wrap sees only the weights that are passed as arguments")
             raise
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(args: Any, kwargs: Any, sharing: dict[int, int]) -> Any:
         paths, leaves, structure = flatten_arguments(args, kwargs)
         if isinstance(activations, Mapping) and (unknown := activations.keys() - set(paths)):
             raise ValueError(
@@ -71,7 +72,7 @@ def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
         pairs = list(zip(leaves, paths, strict=True))
         inputs = [View.of(leaf, path) if is_weight(leaf) else leaf for leaf, path in pairs]
         interpreter, arguments = Interpreter(policy), structure.unflatten(inputs)
-        result, changes = interpreter.call(with_changes, *arguments)
+        result, changes = interpreter.call(with_changes, arguments, sharing)
         given = {id(view): leaf for view, leaf in zip(inputs, leaves, strict=True)}
 
         def returned(x: Any) -> Any:
@@ -84,7 +85,7 @@ def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        result, changes = compiled(*args, **kwargs)
+        result, changes = compiled(args, kwargs, modules.sharing((args, kwargs)))
         modules.update((args, kwargs), changes)
         return result
 

@@ -92,6 +92,19 @@ def test_an_nnx_module_is_updated_in_place():
     assert qmodel[0].kernel.get_raw_value() is kernel
 
 
+def test_nnx_layers_that_share_a_random_stream_draw_in_turn():
+    nnx = importorskip("flax.nnx")
+    model = nnx.List([nnx.Dropout(0.5, rngs=nnx.Rngs(0)), nnx.Dropout(0.5)])
+    model[1].rngs = nnx.data(model[0].rngs)
+
+    def apply(model):
+        return [layer(jnp.ones(32)) for layer in model]
+
+    expected = nnx.jit(apply)(nnx.clone(model))
+    np.testing.assert_array_equal(jaxq.wrap(apply)(model), expected)
+    assert model[1].rngs.count[...] == 2
+
+
 def test_equinox_under_vmap_reaches_the_batched_kernel():
     eqx = importorskip("equinox")
     keys = jax.random.split(jax.random.key(0), 3)
