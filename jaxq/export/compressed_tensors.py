@@ -12,7 +12,7 @@ import numpy as np
 from jaxq.export.exact import as_integers, check_plain, checked_items, each_group
 from jaxq.files.container import SINGLE_FILE, Array
 from jaxq.files.folders import CONFIG_FILE, read_json
-from jaxq.files.hugging_face.methods import GPTQ_CONFIG_FILE
+from jaxq.files.hugging_face.methods import GPTQ_CONFIG_FILE, QUANTIZATION_KEYS
 from jaxq.files.staging import replacing_files
 from jaxq.files.writing import SHARD_BYTES, write_checkpoint
 from jaxq.formats import FORMATS, IntFormat
@@ -22,7 +22,6 @@ from jaxq.tensor import QuantizedTensor
 
 _FITTING = "int2 to int8, uint2 to uint8 with a zero_point, float8_e4m3fn, mxfp8, mxfp4 or nvfp4"
 _STALE = ("model-*.safetensors", f"{SINGLE_FILE}*", GPTQ_CONFIG_FILE)
-_EARLIER_KEYS = ("quantization", "quantization_config", "compression_config")
 _EMBEDDING = re.compile(r"(embeddings?|embed_(tokens|in|positions)|\b(wte|wpe|shared))\.weight$")
 
 # The arrays of one layer by the ends of their names, its `format`, and its `weights` settings.
@@ -45,7 +44,7 @@ def to_compressed_tensors(
     if not isinstance(config, Mapping | str | os.PathLike):
         raise TypeError(f"config is a {type(config).__name__}; pass a dict, such as its to_dict()")
     fields = config if isinstance(config, Mapping) else read_json(Path(config).expanduser())
-    fields = {key: value for key, value in fields.items() if key not in _EARLIER_KEYS}
+    fields = {key: value for key, value in fields.items() if key not in QUANTIZATION_KEYS}
     groups: dict[str, dict[str, Any]] = {}
 
     def arrays() -> Iterator[tuple[str, Array]]:

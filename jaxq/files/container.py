@@ -1,9 +1,6 @@
 """Reading arrays, one at a time, from a safetensors file or its shards."""
 
-import contextlib
-import functools
 import json
-from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -19,14 +16,31 @@ Array = np.ndarray[Any, Any]
 SINGLE_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 
-# The package saves these, but cannot give them to NumPy.
-_FP8 = {
+_ALIGNMENT = 64
+_DTYPES: dict[str, Any] = {
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IUF" for size in (2, 4, 8)},
+    **{"BOOL": bool, "I8": np.int8, "U8": np.uint8, "BF16": ml_dtypes.bfloat16, "C64": "<c8"},
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E5M2": ml_dtypes.float8_e5m2,
     "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
+
+
+def aligned_bytes(size: int) -> Array:
+    """New memory that JAX uses on a CPU as it is, without a copy."""
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+
+
+def read_span(path: Path, start: int, size: int) -> Array:
+    data = aligned_bytes(size)
+    with path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(data.data) != size:
+            raise ValueError(f"{path} is cut short; download it again")
+    return data
 
 
 def index_of(path: Path) -> Path:
@@ -72,8 +86,8 @@ class Container:
         self._files: dict[Path, _File] = {}
         for shard in shard_names(path):
             file = self._files[path.parent / shard] = _File(path.parent / shard)
-            self.metadata |= file.handle.metadata() or {}
-            for name in sorted(file.handle.offset_keys()):
+            self.metadata |= file.metadata
+            for name in sorted(file.entries):
                 if name in self.paths:
                     raise ValueError(
                         f"tensor {name} is in both {self.paths[name]} and {shard}; "
@@ -89,37 +103,37 @@ class Container:
 
 
 class _File:
+    """The package checks the header. Its own arrays would be unaligned, and it gives no FP8."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        check_is_weights(existing(path))
-        with self._reading() as safetensors:
-            # Pages that were read through a memory map would stay in memory until the end.
-            self.handle = safetensors.safe_open(path, framework="numpy", backend="pread")
-
-    def read(self, name: str) -> Array:
-        with self._reading():
-            entry = self.handle.get_slice(name)
-            if entry.get_dtype() not in _FP8:
-                return self.handle.get_tensor(name)
-        start, end = self._spans[name]
-        data = np.fromfile(self.path, _FP8[entry.get_dtype()], end - start, offset=start)
-        return data.reshape(entry.get_shape())
-
-    @functools.cached_property
-    def _spans(self) -> dict[str, list[int]]:
-        """Where each array's bytes lie, by a header that the package has accepted."""
-        with self.path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            header.pop("__metadata__", None)
-            start = file.tell()
-        return {name: [start + n for n in each["data_offsets"]] for name, each in header.items()}
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[Any]:
         safetensors = require("safetensors", "files")
+        check_is_weights(existing(path))
+        self._path, self._version = path, _version(path)
         try:
-            yield safetensors
+            with safetensors.safe_open(path, framework="numpy") as checked:
+                self.metadata: dict[str, str] = checked.metadata() or {}
         except safetensors.SafetensorError as error:
             raise ValueError(
-                f"{self.path} is not a valid safetensors file ({error}); download it again"
+                f"{path} is not a valid safetensors file ({error}); download it again"
             ) from error
+        with path.open("rb") as file:
+            self.entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self.entries.pop("__metadata__", None)
+            self._start = file.tell()
+
+    def read(self, name: str) -> Array:
+        entry = self.entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(
+                f"{name} has the type {entry['dtype']}; use one of {', '.join(_DTYPES)}"
+            )
+        start, end = entry["data_offsets"]
+        data = read_span(self._path, self._start + start, end - start)
+        if _version(self._path) != self._version:
+            raise ValueError(f"{self._path} changed while it was being read; load it again")
+        return data.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

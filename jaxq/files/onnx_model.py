@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxq.extras import require
-from jaxq.files.container import Array, stays_inside
+from jaxq.files.container import Array, read_span, stays_inside
 from jaxq.files.problems import check_is_weights, reading
 from jaxq.formats import FORMATS
 
@@ -81,7 +81,7 @@ def read_bytes(tensor: Any, model_path: Path) -> Array:
         _check_size(tensor, size, int(where.get("length", size)))
         if not 0 <= offset <= path.stat().st_size - size:
             raise ValueError(f"{tensor.name} lies past the end of {path}; download it again")
-        return np.fromfile(path, np.uint8, size, offset=offset)
+        return read_span(path, offset, size)
     raw = tensor if tensor.HasField("raw_data") else helper.from_array(helper.to_array(tensor))
     data = np.frombuffer(raw.raw_data, np.uint8)
     _check_size(tensor, size, len(data))

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxq.files.container import Array
 from jaxq.files.onnx_model import dtype_of, read_array, read_bytes, read_outline, subgraphs
-from jaxq.files.packed import flattened, from_packed, small_codes
+from jaxq.files.packed import from_packed, small_codes
 from jaxq.files.problems import reading
 from jaxq.files.tensors import Entry, Tensors
 from jaxq.formats import FORMATS, IntFormat
@@ -173,9 +173,7 @@ def _read_linear(weight: _Weight, path: Path, is_in_out: bool) -> QuantizedTenso
         elif isinstance(format, IntFormat):
             zero_point = zero_point.astype(np.int8 if is_signed else np.uint8)
     data, scale = data.view(np.int8) if is_signed else data, scale.reshape(wanted)
-    return from_packed(
-        data, shape, format, size, scale, unpack=flattened, axis=axis, zero_point=zero_point
-    )
+    return from_packed(data, shape, format, size, scale, axis=axis, zero_point=zero_point)
 
 
 def _read_n_bits(weight: _Weight, path: Path) -> QuantizedTensor:

@@ -32,20 +32,18 @@ Unpacker = Callable[[jax.Array, int, Shape], jax.Array]
 
 
 def in_rows(data: jax.Array, bits: int, shape: Shape) -> jax.Array:
-    """A bit stream along the last axis: of offset binary in uint8, or two's complement in int8."""
-    fields = regroup(data.view(jnp.uint8), 8, bits, shape[-1], -1)
-    return fields ^ 1 << bits - 1 if data.dtype == jnp.int8 else fields
+    """A bit stream along each row, or over the whole tensor if `data` is flat.
 
-
-def flattened(data: jax.Array, bits: int, shape: Shape) -> jax.Array:
-    """One stream over the whole tensor, in which a row may start inside a byte."""
-    if shape[-1] * bits % 8:
-        return in_rows(data, bits, (math.prod(shape),)).reshape(shape)
-    return in_rows(data.reshape(*shape[:-1], shape[-1] * bits // 8), bits, shape)
+    Unsigned `data` holds offset binary, and signed `data` two's complement.
+    """
+    count = shape[-1] if data.ndim == len(shape) else math.prod(shape)
+    unsigned = data.view(f"uint{8 * data.itemsize}")
+    fields = regroup(unsigned, 8 * data.itemsize, bits, count, -1).reshape(shape)
+    return fields if data.dtype == unsigned.dtype else fields ^ 1 << bits - 1
 
 
 def from_packed(
-    data: Any,
+    data: Array,
     shape: Shape,
     format: FormatLike,
     group_size: GroupSize,
@@ -66,6 +64,7 @@ def from_packed(
     given = scale, zero_point, offset
     plan = make_plan(shape, format, axis, group_size, None, None, given, super_scale)
     order = None if group_of is None else _order(group_of, plan.layout)
+    data = _in_words(data, shape, plan.layout.format.bits)
     q, usable = _from_packed(data, given, super_scale, order, unpack, shape, plan)
     if not usable:
         raise ValueError(NOT_FINITE)
@@ -89,6 +88,15 @@ def to_words(fields: jax.Array, layout: Layout) -> tuple[jax.Array, Any]:
         valid = (fields < 3).all()
     zero = codes_to_fields(0, format)  # Padding is code 0, as `quantize` leaves it.
     return layout.pack(layout.split(fields - zero, layout.tensor_axis) + zero), valid
+
+
+def _in_words(data: Array, shape: Shape, bits: int) -> Array:
+    """Bytes as rows of 32-bit words where they can be, which XLA takes apart twice as fast."""
+    if data.ndim == 1 < len(shape) and shape[-1] * bits % 8 == 0:
+        data = data.reshape(*shape[:-1], shape[-1] * bits // 8)
+    if data.itemsize == 1 and bits in (2, 4) and data.shape[-1] % 4 == 0:
+        return data.view(f"{data.dtype.kind}4")
+    return data
 
 
 def _order(group_of: Array, layout: Layout) -> Array | None:

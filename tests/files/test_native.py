@@ -17,6 +17,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import jaxq
+from jaxq.files.loading import open_tensors
 
 VERSION_1 = Path(__file__).parent / "version_1.safetensors"
 Layer = collections.namedtuple("Layer", ["w", "activation"])
@@ -227,3 +228,12 @@ def test_a_damaged_description_is_refused_or_gives_whole_tensors(path):
         assert all(np.isfinite(jaxq.dequantize(q)).all() for q in tensors)
     assert len(refusals) > 75
     assert all(str(path) in message for message in refusals)
+
+
+def test_a_file_that_is_replaced_between_tensors_is_not_misread(path):
+    jaxq.save(path, {"a": normal(3), "b": normal(4)})
+    tensors = open_tensors(path)
+    np.testing.assert_array_equal(tensors["b"], normal(4))
+    jaxq.save(path, {"a": normal(9), "b": normal(9)})
+    with pytest.raises(ValueError, match=r"'a'.*changed while it was being read"):
+        tensors["a"]

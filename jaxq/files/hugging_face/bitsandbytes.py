@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxq.files.container import Array
 from jaxq.files.hugging_face.layer import FLOATS, Config, Layer, Reader, count, supported
-from jaxq.files.packed import Shape, flattened, from_packed
+from jaxq.files.packed import Shape, from_packed, in_rows
 from jaxq.formats import FORMATS, TableFormat
 from jaxq.tensor import QuantizedTensor
 
@@ -48,7 +48,8 @@ def _scales(layer: Layer, state: Config, blocks: int) -> Array:
 
 
 def _high_first(data: jax.Array, bits: int, shape: Shape) -> jax.Array:
-    return flattened(data >> 4 | data << 4, bits, shape)
+    low = np.array(0x0F0F0F0F).astype(data.dtype)
+    return in_rows(data >> 4 & low | (data & low) << 4, bits, shape)
 
 
 READER = Reader(

@@ -21,6 +21,8 @@ READERS = {
     "mxfp4": gpt_oss.READER,
 }
 GPTQ_CONFIG_FILE = "quantize_config.json"
+# Where config.json may say how its weights were quantized.
+QUANTIZATION_KEYS = ("quantization", "quantization_config", "compression_config")
 
 
 def open_folder(container: Container) -> Tensors:
