@@ -1,5 +1,6 @@
 """A folder in the compressed-tensors format, which transformers and vLLM load."""
 
+import glob
 import json
 import os
 import re
@@ -10,18 +11,17 @@ from typing import Any
 import numpy as np
 
 from jaxq.export.exact import as_integers, check_plain, checked_items, each_group
-from jaxq.files.container import SINGLE_FILE, Array
+from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, Array
 from jaxq.files.folders import CONFIG_FILE, read_json
 from jaxq.files.hugging_face.methods import GPTQ_CONFIG_FILE, QUANTIZATION_KEYS
 from jaxq.files.staging import replacing_files
-from jaxq.files.writing import SHARD_BYTES, write_checkpoint
+from jaxq.files.writing import SHARD_BYTES, own_shards, write_checkpoint
 from jaxq.formats import FORMATS, IntFormat
 from jaxq.packing import pack
 from jaxq.paths import naming
 from jaxq.tensor import QuantizedTensor
 
 _FITTING = "int2 to int8, uint2 to uint8 with a zero_point, float8_e4m3fn, mxfp8, mxfp4 or nvfp4"
-_STALE = ("model-*.safetensors", f"{SINGLE_FILE}*", GPTQ_CONFIG_FILE)
 _EMBEDDING = re.compile(r"(embeddings?|embed_(tokens|in|positions)|\b(wte|wpe|shared))\.weight$")
 
 # The arrays of one layer by the ends of their names, its `format`, and its `weights` settings.
@@ -61,7 +61,10 @@ def to_compressed_tensors(
             groups.setdefault(repr(group), group)["targets"].append(name.removesuffix(".weight"))
             yield from ((name + part, array) for part, array in parts.items())
 
-    with replacing_files(Path(folder).expanduser(), _STALE) as draft:
+    target = Path(folder).expanduser()
+    shards = [glob.escape(shard.name) for shard in own_shards(target / SINGLE_FILE)]
+    stale = SINGLE_FILE, SINGLE_FILE + INDEX_SUFFIX, GPTQ_CONFIG_FILE, *shards
+    with replacing_files(target, stale) as draft:
         write_checkpoint(draft / SINGLE_FILE, arrays(), lambda: {"format": "pt"}, SHARD_BYTES)
         if groups:
             fields["quantization_config"] = _describe(list(groups.values()))

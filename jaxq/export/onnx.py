@@ -76,8 +76,7 @@ def to_onnx(
                 0, onnx.helper.make_node("DequantizeLinear", inputs, [name], **attributes)
             )
     _use_n_bits(proto, products, taken)
-    while arrays:
-        name, array = arrays.popitem()
+    for name, array in arrays.items():
         graph.initializer.add().CopyFrom(onnx.numpy_helper.from_array(array, name))
     write_model(proto, source, target)
 

@@ -26,7 +26,14 @@ def reading(path: Path, tensor: str | None = None) -> Iterator[None]:
     """What a damaged file makes a reader raise becomes a `ValueError` that names the place."""
     try:
         yield
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
         place = path if tensor is None else f"{path}, tensor {tensor!r}"
         is_ours = type(error) is ValueError
         cause = error if is_ours else f"it is damaged ({error!r}); download or save it again"

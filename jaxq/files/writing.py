@@ -29,7 +29,7 @@ def write_checkpoint(
     Shards get names of their own, so the last rename, or the removal of an earlier single file,
     is the one step that switches to the new checkpoint.
     """
-    earlier, tag = _own_shards(path), secrets.token_hex(4)
+    earlier, tag = own_shards(path), secrets.token_hex(4)
     written: list[Path] = []
     weight_map: dict[str, str] = {}
     total = 0
@@ -74,7 +74,7 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def _own_shards(path: Path) -> list[Path]:
+def own_shards(path: Path) -> list[Path]:
     """The shards of an earlier save to `path`."""
     with contextlib.suppress(ValueError):  # A damaged index names none.
         names = shard_names(path)

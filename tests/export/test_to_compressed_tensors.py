@@ -36,7 +36,8 @@ KINDS = [
 
 def test_every_kind_comes_back(tmp_path):
     tensors = {f"layer.{index}.weight": kind(W) for index, kind in enumerate(KINDS)}
-    (tmp_path / "tokenizer.json").write_text("{}")
+    jaxq.save(tmp_path / "model.safetensors", [W, -W], shard_bytes=1)
+    (tmp_path / "model-backup.safetensors").touch()
     config = {"model_type": "mine", "quantization": {"bits": 3}}
     to_compressed_tensors(tmp_path, tensors | {"bias": jnp.asarray(W[0])}, config=config)
     again = jaxq.load(tmp_path)
@@ -46,7 +47,8 @@ def test_every_kind_comes_back(tmp_path):
         rtol = 2e-7 if q.format.name == "nvfp4" else 0  # The file holds a reciprocal.
         np.testing.assert_allclose(jaxq.dequantize(again[name]), jaxq.dequantize(q), rtol=rtol)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "mine"
-    assert (tmp_path / "tokenizer.json").exists()
+    names = {file.name for file in tmp_path.iterdir()}
+    assert names == {"config.json", "model.safetensors", "model-backup.safetensors"}
 
 
 def test_a_refusal_leaves_the_earlier_export(tmp_path):

@@ -29,7 +29,7 @@ def _read(layer: Layer) -> QuantizedTensor:
     scales = _scales(layer, state, -(-total // block))
     # Where blocks cross rows, shorter groups that do not cross them repeat their scales.
     size = math.gcd(block, depth)
-    scales = scales.repeat(block // size)[: total // size].reshape(*stack, -1)
+    scales = _repeated(scales, block // size, total // size).reshape(*stack, -1)
     table = TableFormat("nf4", layer.read(".weight.quant_map", FLOATS, [16]), group_size=64)
     if table != FORMATS["nf4"]:
         table = TableFormat(f"bitsandbytes_{state['quant_type']}", table.values, group_size=64)
@@ -43,8 +43,11 @@ def _scales(layer: Layer, state: Config, blocks: int) -> Array:
     codes = layer.read(".weight.absmax", ["uint8"], [blocks])
     table = layer.read(".weight.nested_quant_map", ["float32"], [256])
     above = layer.read(".weight.nested_absmax", ["float32"], [-(-blocks // run)])
-    scales = table.take(codes) * above.repeat(min(run, blocks))[:blocks]
-    return scales + np.float32(state["nested_offset"])
+    return table.take(codes) * _repeated(above, run, blocks) + np.float32(state["nested_offset"])
+
+
+def _repeated(values: Array, times: int, length: int) -> Array:
+    return values.repeat(min(times, length))[:length]
 
 
 def _high_first(data: jax.Array, bits: int, shape: Shape) -> jax.Array:

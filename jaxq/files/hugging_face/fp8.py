@@ -17,8 +17,8 @@ def _read(layer: Layer) -> QuantizedTensor:
     scale = layer.read(part, (*FLOATS, _POWERS_OF_TWO, "uint8"))
     if scale.itemsize == 1:
         scale = scale.view(_POWERS_OF_TWO).astype(np.float32)
-    block = layer.config.get("weight_block_size", (128, 128) if scale.size > 1 else None)
-    if block is None:
+    block = layer.config.get("weight_block_size", (128, 128) if part.endswith("inv") else None)
+    if block is None or scale.ndim < 2:
         return from_packed(data, shape, format, "tensor" if scale.size == 1 else "channel", scale)
     rows, columns = (count(size, "weight_block_size") for size in block)
     layer.check_shape(part, scale, (-(-shape[0] // rows), -(-shape[1] // columns)))

@@ -68,9 +68,10 @@ def _find_config(folder: Path) -> tuple[Path, Config] | None:
         text = model.get("text_config") or {}
         config = model.get("quantization_config") or text.get("quantization_config")
         if config := config or model.get("compression_config"):
-            # As in transformers, which wrote these before it wrote `quant_method`.
-            is_bitsandbytes = config.get("load_in_4bit") or config.get("load_in_8bit")
-            return path, config | ({"quant_method": "bitsandbytes"} if is_bitsandbytes else {})
+            # transformers wrote these before it wrote `quant_method`.
+            if config.get("load_in_4bit") or config.get("load_in_8bit"):
+                return path, config | {"quant_method": "bitsandbytes"}
+            return path, (own or {}) | config
     return None if own is None else (own_path, {"quant_method": "gptq"} | own)
 
 
