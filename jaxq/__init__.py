@@ -1,13 +1,14 @@
 """Quantized tensors for JAX that are smaller and faster than float."""
 
-from jaxq import export, lora
+from jaxq import algorithms, export, lora
 from jaxq.encoding import decode, encode
 from jaxq.files.loading import load
 from jaxq.files.native import save
 from jaxq.formats import BlockFormat, FloatFormat, IntFormat, TableFormat, get_format
-from jaxq.models.calibration import calibrate
 from jaxq.models.placement import shard
-from jaxq.models.plan import plan_model, quantize_model, quantize_tree
+from jaxq.models.plan import plan_model, quantize_tree
+from jaxq.models.quantizing import quantize_model
+from jaxq.models.ranges import calibrate
 from jaxq.models.report import report
 from jaxq.ops import dot
 from jaxq.packing import pack, unpack
@@ -23,6 +24,7 @@ __all__ = [
     "IntFormat",
     "QuantizedTensor",
     "TableFormat",
+    "algorithms",
     "calibrate",
     "conv_general_dilated",
     "decode",

@@ -17,7 +17,7 @@ from jaxq.basis import Basis
 from jaxq.formats import BlockFormat, Format
 from jaxq.grid import Grid, apply_grid, field_values
 from jaxq.layout import Layout
-from jaxq.packing import fields_to_codes
+from jaxq.packing import fields_to_codes, repeat
 from jaxq.rounding import divide, largest_value
 from jaxq.scaling import Scaling
 from jaxq.sharding import compiler_sharded, spec_of
@@ -297,6 +297,16 @@ def plain_grid(q: QuantizedTensor) -> Grid:
     XLA can fuse this into a loop. `q` may be cut along its columns, after `per_column`.
     """
     return q.scaling.widen(q.grid, q.super_grid, q.layout.axis)
+
+
+def grid_of_each_value(q: QuantizedTensor) -> Grid:
+    """`q`'s grid in float32, with parts that broadcast to its shape."""
+    layout = q.layout
+
+    def expand(part: jax.Array) -> jax.Array:
+        return layout.swap(repeat(part, layout.group_size, layout.length, layout.axis))
+
+    return jax.tree.map(expand, plain_grid(per_column(q)))
 
 
 def spread(leaf: jax.Array, words_shape: tuple[int, ...], axis: int) -> jax.Array:

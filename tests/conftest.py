@@ -10,6 +10,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 # These test which operations are issued, and not their machine code, which is slow to optimize.
 ABOVE_THE_KERNELS = {
     "export",
+    "algorithms",
+    "calibration",
     "files",
     "llm",
     "models",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -97,6 +98,11 @@ def plan_model(
     **options: Any,
 ) -> ModelPlan:
     """Decide what `quantize_model` would do with the same arguments, without doing it."""
+    if unknown := options.keys() - inspect.signature(quantize).parameters.keys():
+        raise TypeError(
+            f"{min(unknown)} is not an argument of quantize; if it is one of apply's, bind it "
+            "first with functools.partial"
+        )
     paths, leaves, structure = flatten_with_paths(params, is_weight)
     default = None if format is None else {"format": get_format(format)}
     wanted, why, ties = select(paths, leaves, rules or {}, default, options)
@@ -104,7 +110,7 @@ def plan_model(
     # Tensors that are quantized already must be seen through too.
     names = [path if is_weight(x) else n for path, x, n in zip(paths, leaves, names, strict=True)]
     usage = find_usage(apply, structure, leaves, names, example_args)
-    arrays, planned, shaped = dict(zip(paths, leaves, strict=True)), {}, {}
+    arrays, planned, shapes = dict(zip(paths, leaves, strict=True)), {}, {}
     for path, own in wanted.items():
         axis = usage.products.get(path, usage.look_ups.get(path))
         if path in usage.obstacles or axis is None:
@@ -113,45 +119,18 @@ def plan_model(
             continue
         planned[path] = {"axis": axis, **own}
         with naming(path):
-            shaped[path] = _shaped(arrays[path], planned[path])
-        if shaped[path].nbytes >= arrays[path].size * arrays[path].dtype.itemsize:
+            shapes[path] = shaped(arrays[path], planned[path])
+        if shapes[path].nbytes >= arrays[path].size * arrays[path].dtype.itemsize:
             why[path] = "its contracted axis is too short to save memory"
             del planned[path]
 
     # Only packed weights show whether a slice or a shard would split a group.
-    packed = [shaped[n] if n in planned else x for x, n in zip(leaves, names, strict=True)]
+    packed = [shapes[n] if n in planned else x for x, n in zip(leaves, names, strict=True)]
     names = [name if is_weight(x) else None for x, name in zip(packed, names, strict=True)]
     for path, use in find_usage(apply, structure, packed, names, example_args).obstacles.items():
         if planned.pop(path, None):
             why[path] = f"no rule for {use}"
     return ModelPlan(planned, why, ties)
-
-
-def quantize_model(
-    apply: Callable[..., Any],
-    params: Any,
-    *example_args: Any,
-    format: FormatLike | None = "int4",
-    rules: Rules | None = None,
-    **options: Any,
-) -> Any:
-    """Quantize the weights that `apply(params, *example_args)` multiplies by or looks rows up in.
-
-    Each gets its groups along the axis that is contracted. Other leaves stay as they are, and
-    `report` says why. Run the result with `wrap(apply)`.
-
-    Args:
-        format: For weights that no rule matches. None leaves them in float.
-        rules: From a pattern for `/`-joined key paths to a format, None, or a dict of `quantize`'s
-            arguments. The first match counts, and a rule that matches nothing raises.
-        options: More arguments of `quantize`, such as `group_size`, for every weight.
-
-    >>> params = {"w": jnp.ones((64, 8)), "b": jnp.ones(8)}
-    >>> quantize_model(lambda p, x: x @ p["w"] + p["b"], params, jnp.ones(64))["w"].axis
-    -2
-    """
-    plan = plan_model(apply, params, *example_args, format=format, rules=rules, **options)
-    return plan.quantize(params)
 
 
 def quantize_tree(
@@ -173,13 +152,13 @@ def quantize_tree(
     return plan.quantize(params)
 
 
-def _shaped(weight: Any, options: Options) -> Any:
+def shaped(weight: Any, options: Options) -> Any:
     """The shapes of `quantize(weight, **options)`."""
     return jax.eval_shape(functools.partial(quantize, **options), weight)
 
 
 def _pinned(weight: Any, options: Options) -> Options:
     """`options` for given scales, whose shapes must not imply another group size."""
-    size = options.get("group_size") or _shaped(weight, options).group_size
+    size = options.get("group_size") or shaped(weight, options).group_size
     kept = {name: value for name, value in options.items() if name not in ("fit", "percentile")}
     return {**kept, "group_size": size}

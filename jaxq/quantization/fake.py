@@ -9,10 +9,9 @@ from jax.typing import ArrayLike
 
 from jaxq import checks
 from jaxq.formats import FormatLike
-from jaxq.packing import repeat
 from jaxq.quantization.from_floats import quantize
 from jaxq.rounding import divide
-from jaxq.tensor import QuantizedTensor, dequantize, per_column, plain_grid
+from jaxq.tensor import dequantize, grid_of_each_value
 
 
 def fake_quantize(x: ArrayLike, format: FormatLike, **options: Any) -> jax.Array:
@@ -33,8 +32,7 @@ def fake_quantize(x: ArrayLike, format: FormatLike, **options: Any) -> jax.Array
 
     q = quantize(lax.stop_gradient(x), format, **options)
     value, element = dequantize(q), q.layout.format
-    grid = plain_grid(per_column(q))
-    scale, zero_point = (0.0 if part is None else _for_each_value(part, q) for part in grid[:2])
+    scale, zero_point = (0.0 if part is None else part for part in grid_of_each_value(q)[:2])
     steps = lax.stop_gradient(divide(jnp.asarray(x, jnp.float32), scale))
     slack = element.ladder[1] / 2 if element.ladder else 2.0**-10 * (element.max - element.min)
     code = steps + zero_point
@@ -42,11 +40,6 @@ def fake_quantize(x: ArrayLike, format: FormatLike, **options: Any) -> jax.Array
     # `value` already has the gradient of `scale * (code - zero_point)`, for a fixed code.
     through = x - scale * steps + lax.stop_gradient(scale) * zero_point
     return _with_gradient_of(lax.stop_gradient(value), value + jnp.where(inside, through, 0))
-
-
-def _for_each_value(part: jax.Array, q: QuantizedTensor) -> jax.Array:
-    layout = q.layout
-    return layout.swap(repeat(part, layout.group_size, layout.length, layout.axis))
 
 
 @jax.custom_jvp

@@ -51,10 +51,15 @@ class Fit:
 
 
 def fit_grid(
-    groups: jax.Array, axis: int, format: Format, fit: Fit, zero_point: jax.Array | None
+    groups: jax.Array,
+    axis: int,
+    format: Format,
+    fit: Fit,
+    zero_point: jax.Array | None,
+    importance: jax.Array | None = None,
 ) -> Grid:
     """Fit a grid to each group. Scale and offset are values of `fit.scale_dtype`, in float32."""
-    if isinstance(format, SignFormat):
+    if isinstance(format, SignFormat) and importance is None:
         scale = best_sign_scale(groups, axis, format)
         if fit.least_power:  # Rounding 4/3 of it down gives the nearest power.
             return Grid(_power_below(scale * (4 / 3), format, fit.least_power), None, None)
@@ -69,7 +74,7 @@ def fit_grid(
         high = _percentile(groups, axis, fit.percentile)
     if fit.method != "mse":
         return cover(low, high, format, fit, zero_point)
-    return _least_error(groups, axis, (low, high), format, fit, zero_point)
+    return _least_error(groups, axis, (low, high), format, fit, zero_point, importance)
 
 
 def _least_error(
@@ -79,6 +84,7 @@ def _least_error(
     format: Format,
     fit: Fit,
     zero_point: jax.Array | None,
+    importance: jax.Array | None,
 ) -> Grid:
     """Search among parts of each group's range, then refit the best one's codes."""
     low, high = ends
@@ -87,8 +93,16 @@ def _least_error(
     # Sums are relative to the group's size, so that squares neither overflow nor vanish.
     unit = inverse_power(jnp.maximum(-low, high))
 
+    size: Any = groups.shape[axis]
+    slightest: Any = 1
+    if importance is not None:  # A group in which nothing matters is fitted as if all did.
+        importance = jnp.maximum(divide(importance, importance.max(axis, keepdims=True)), 2.0**-30)
+        importance = lax.optimization_barrier(importance)
+        size, slightest = importance.sum(axis, keepdims=True), importance.min(axis, keepdims=True)
+
     def total(x: jax.Array) -> jax.Array:
-        return lax.optimization_barrier(x).sum(axis, keepdims=True)
+        weighted = x if importance is None else x * importance
+        return lax.optimization_barrier(weighted).sum(axis, keepdims=True)
 
     def candidate(share: jax.Array, shift: jax.Array) -> Grid:
         move = shift * share * (high / format.max - low / format.max) if has_offset else 0.0
@@ -107,7 +121,7 @@ def _least_error(
         """The error at the range's ends alone, which only grows as the share shrinks."""
         first, last = (apply_grid(jnp.float32(end), grid) for end in (format.min, format.max))
         beyond = jnp.maximum(high - jnp.maximum(first, last), jnp.minimum(first, last) - low)
-        return jnp.square(jnp.maximum(beyond, 0) * unit)
+        return jnp.square(jnp.maximum(beyond, 0) * unit) * slightest
 
     def search(best: Any, factors: Any, shifts: Any, shrinking: bool = False) -> Any:
         trials = jnp.array([factors, shifts], jnp.float32).T
@@ -129,7 +143,7 @@ def _least_error(
     share, shift, least = search(best, _FINE_FACTORS, _FINE_SHIFTS)
     grid = lax.optimization_barrier(candidate(share, shift))
 
-    values, size = nearest_values(groups, grid, format), groups.shape[axis]
+    values = nearest_values(groups, grid, format)
     if zero_point is not None:
         values -= zero_point.astype(jnp.float32)
     mean = total(values) / size if has_offset else 0.0

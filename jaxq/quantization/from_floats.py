@@ -1,5 +1,6 @@
 """`quantize`: from floats to a `QuantizedTensor`."""
 
+import dataclasses
 import functools
 from typing import Any, NoReturn, get_args
 
@@ -22,7 +23,7 @@ from jaxq.quantization.pieces import by_groups, tile_width
 from jaxq.quantization.planning import GroupSize, Plan, make_plan
 from jaxq.quantization.tensor_fitting import fit_scales, group_ranges
 from jaxq.rounding import FLOAT32_MAX, Rounding
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensor import QuantizedTensor, per_column, plain_grid
 
 _HOST_TILE_SIZE = 1 << 21
 
@@ -39,6 +40,7 @@ def quantize(
     key: jax.Array | None = None,
     fit: Method = "minmax",
     percentile: float = 99.9,
+    importance: ArrayLike | None = None,
     scale_dtype: DTypeLike = jnp.bfloat16,
     scale_format: FormatLike | None = None,
     super_group_size: SuperGroupSize | None = None,
@@ -61,6 +63,7 @@ def quantize(
         rounding: "even" or "away" for ties, or "stochastic", which needs `key`.
         fit: "minmax" covers each group's range, "percentile" clips it at `percentile`, and "mse"
             searches for the least squared error.
+        importance: For "mse", what each value's squared error counts for. It broadcasts to `x`.
         scale_dtype: The type of fitted scales and offsets. Codes are chosen after rounding them.
         scale_format: A format of up to 8 bits to store each group's scale and offset in.
         super_group_size: How many values share a second-level scale of `scale_dtype`, which
@@ -93,7 +96,7 @@ def quantize(
         super_scale = 1.0
     super_scale, _ = given_super_grid(x.shape, plan, super_scale, None)
 
-    parts = scale, zero_point, super_scale
+    parts = scale, zero_point, super_scale, _checked_importance(importance, x.shape, fit)
     if isinstance(x, np.ndarray) and key is None and all(part is None for part in parts):
         q, usable = _quantize_host(x, plan, how, rounding)
     else:
@@ -101,6 +104,31 @@ def quantize(
     if checks.is_concrete(usable, x) and not usable:
         _explain_failure(x, how if scale is None and super_scale is None else None, plan)
     return q
+
+
+def on_same_grid(x: jax.Array, q: QuantizedTensor) -> QuantizedTensor:
+    """`x` rounded to the scales of `q`."""
+    grid = jax.tree.map(q.layout.swap, plain_grid(per_column(q)))
+    return dataclasses.replace(q, words=_to_words(x, stored(grid), q.layout, "even", None))
+
+
+def _checked_importance(importance: Any, shape: tuple[int, ...], fit: Method) -> jax.Array | None:
+    if importance is None:
+        return None
+    if fit != "mse":
+        raise ValueError(f"importance has no effect with fit={fit!r}; pass fit='mse'")
+    array = checks.real_array(importance, "importance").astype(jnp.float32)
+    checks.finite(array, "importance")
+    if array.ndim != len(shape) or any(
+        n not in (1, m) for n, m in zip(array.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"importance has shape {array.shape}, but needs the rank of x, {shape}, and each size "
+            "or 1; for a value per input of an [in, out] weight, pass importance[:, None]"
+        )
+    if checks.is_concrete(array) and (np.asarray(array) < 0).any():
+        raise ValueError("importance holds a negative number; pass mean squares of the inputs")
+    return array
 
 
 def _explain_failure(x: checks.AnyArray, fit: Fit | None, plan: Plan) -> NoReturn:
@@ -130,7 +158,7 @@ def _quantize_host(
     for tile in tiles:
         on_device = checks.to_device(tile)
         jax.block_until_ready(results[-1:])  # Copies would otherwise pile up.
-        results.append(_quantize(on_device, (None,) * 3, None, plan, fit, rounding))
+        results.append(_quantize(on_device, (None,) * 4, None, plan, fit, rounding))
     return results[0] if len(results) == 1 else _join(*zip(*results, strict=True))
 
 
@@ -144,11 +172,17 @@ def _quantize(
     x: jax.Array, given: Any, key: jax.Array | None, plan: Plan, fit: Fit, rounding: Rounding
 ) -> tuple[QuantizedTensor, jax.Array]:
     layout, scaling = plan.layout, plan.scaling
-    scale, zero_point, super_scale = given
+    scale, zero_point, super_scale, importance = given
     low, high = ends = group_ranges(lax.stop_gradient(x), layout)
     if scale is None:
         grid, super_grid = fit_scales(
-            lax.stop_gradient(x), ends, plan, fit, zero_point, super_scale
+            lax.stop_gradient(x),
+            ends,
+            plan,
+            fit,
+            zero_point,
+            super_scale,
+            lax.stop_gradient(importance),
         )
     else:
         grid = Grid(scale, zero_point, None)

@@ -17,8 +17,8 @@ _NARROWEST_TILE = 32
 
 
 def by_groups(
-    function: Callable[[jax.Array, Any], Any],
-    x: jax.Array,
+    function: Callable[[Any, Any], Any],
+    x: Any,
     parts: Any,
     size: int,
     axis: int,
@@ -26,14 +26,18 @@ def by_groups(
 ) -> Any:
     """Split `axis` into groups of `size`, and join `function(groups, parts)` along it, or `joined`.
 
-    A short last group gets a call of its own. `parts` have an entry per group along `axis`.
+    `x` is an array, or a tree of them in one shape. A short last group gets a call of its own.
+    `parts` have an entry per group along `axis`.
     """
-    whole, rest = divmod(x.shape[axis], size)
+    whole, rest = divmod(jax.tree.leaves(x)[0].shape[axis], size)
 
     def run(first: int, count: int, length: int) -> Any:
-        values = lax.slice_in_dim(x, first * size, first * size + count * length, axis=axis)
+        def groups(a: jax.Array) -> jax.Array:
+            values = lax.slice_in_dim(a, first * size, first * size + count * length, axis=axis)
+            return split_axis(values, count, length, axis)
+
         own = jax.tree.map(lambda a: lax.slice_in_dim(a, first, first + count, axis=axis), parts)
-        return function(split_axis(values, count, length, axis), own)
+        return function(jax.tree.map(groups, x), own)
 
     results = [run(0, whole, size), *([run(whole, 1, rest)] if rest else [])]
     return jax.tree.map(lambda *pieces: jnp.concatenate(pieces, joined or axis), *results)
@@ -48,22 +52,22 @@ def tile_width(shape: tuple[int, ...], axis: int, size: int, align: int) -> int:
     return min(next((n for n in widths if length % n == 0 and n % 8 == 0), most), length)
 
 
-def by_tiles(
-    function: Callable[[jax.Array, Any], Any], x: jax.Array, parts: Any, axis: int, align: int
-) -> Any:
+def by_tiles(function: Callable[[Any, Any], Any], x: Any, parts: Any, axis: int, align: int) -> Any:
     """Join `function(tile, parts)` along the last axis, for tiles cut from `axis` of `x`.
 
     The results and `parts` have an entry along their last axis for each `align` entries of `axis`.
     """
-    length, width = x.shape[axis], tile_width(x.shape, axis, _TILE_SIZE, align)
-    if length < 2 * width or any(spec_of(x)):
+    first = jax.tree.leaves(x)[0]
+    length, width = first.shape[axis], tile_width(first.shape, axis, _TILE_SIZE, align)
+    if length < 2 * width or any(spec_of(first)):
         return function(x, parts)
 
     def run(start: Any, size: int) -> Any:
         def own(part: jax.Array) -> jax.Array:
             return lax.dynamic_slice_in_dim(part, start // align, -(-size // align), -1)
 
-        return function(lax.dynamic_slice_in_dim(x, start, size, axis), jax.tree.map(own, parts))
+        tile = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size, axis), x)
+        return function(tile, jax.tree.map(own, parts))
 
     whole, rest = divmod(length, width)
     stacked = lax.map(lambda start: run(start, width), width * jnp.arange(whole))

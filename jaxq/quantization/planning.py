@@ -53,9 +53,7 @@ def make_plan(
     format, element = get_format(format), get_element(format)
     if isinstance(element, FloatFormat) and not (element.signed and element.subnormals):
         raise ValueError(f"format={element.name!r} has no zero or no sign; use 'float8_e4m3fn'")
-    if axis is None and isinstance(group_size, tuple) and group_size[:1] == (1,):
-        axis = -1  # Packing single codes would waste most of each word.
-    axis = _axis(shape, axis)
+    axis = grouped_axis(shape, axis, group_size)
     scale = None if given[0] is None else checks.as_array(given[0])
     block = format if isinstance(format, BlockFormat) else None
     if block:
@@ -100,8 +98,10 @@ def make_plan(
     return Plan(layout, scaling, shared, two_level, shared or super_group_size == "tensor")
 
 
-def _axis(shape: tuple[int, ...], axis: int | None) -> int:
+def grouped_axis(shape: tuple[int, ...], axis: int | None, group_size: GroupSize | None) -> int:
     """The grouped axis, counted from the end."""
+    if axis is None and isinstance(group_size, tuple) and group_size[:1] == (1,):
+        axis = -1  # Packing single codes would waste most of each word.
     rank = len(shape)
     if rank == 0:
         raise ValueError("a scalar has no axis to quantize along; reshape it to (1,)")

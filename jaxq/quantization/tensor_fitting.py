@@ -45,6 +45,7 @@ def fit_scales(
     fit: Fit,
     zero_point: jax.Array | None,
     super_scale: jax.Array | None,
+    importance: jax.Array | None,
 ) -> tuple[Grid, Grid | None]:
     """Fit both levels of scales, given `group_ranges`. One that cannot be stored is NaN."""
     element, format, float32 = plan.layout.format, plan.scaling.format, np.dtype(np.float32)
@@ -60,7 +61,7 @@ def fit_scales(
             zero_point = zero_point.ravel()[:1].reshape([1] * x.ndim)
         grid = cover(*_pool(ends, plan), element, first, zero_point)
     else:
-        grid = _search(x, plan, first, zero_point)
+        grid = _search(x, importance, plan, first, zero_point)
     grid = _cast(grid, first.scale_dtype, fits(grid, element, first.scale_dtype))
     if format is None:
         return grid, None
@@ -100,43 +101,52 @@ def _pool(ends: Range, plan: Plan) -> Range:
     return low, high
 
 
-def _search(x: jax.Array, plan: Plan, fit: Fit, zero_point: jax.Array | None) -> Grid:
+def _search(
+    x: jax.Array, importance: jax.Array | None, plan: Plan, fit: Fit, zero_point: jax.Array | None
+) -> Grid:
     """Fit grids in a way that looks at every value many times, and so a tile at a time."""
     layout, columns = plan.layout, plan.scaling.columns
     axis, format = layout.axis, layout.format
+    both = x, None if importance is None else jnp.broadcast_to(importance, x.shape)
     if plan.shared:
         first = None if zero_point is None else zero_point.ravel()[:1]
-        grid = fit_grid(x.astype(jnp.float32).ravel(), -1, format, fit, first)
+        values, importance = jax.tree.map(lambda a: a.astype(jnp.float32).ravel(), both)
+        grid = fit_grid(values, -1, format, fit, first, importance)
         return jax.tree.map(lambda a: a.reshape([1] * x.ndim), grid)
 
-    def fit_groups(groups: jax.Array, zero: Any) -> Grid:
+    def fit_groups(groups: Any, zero: Any) -> Grid:
         # Three axes, because a product and a sum over seven crash JAX 0.10.
-        before, after = groups.shape[:axis], groups.shape[axis:][1:]
+        before, after = groups[0].shape[:axis], groups[0].shape[axis:][1:]
         outer, inner = math.prod(before), math.prod(after)
-        groups = groups.astype(jnp.float32).reshape(outer, groups.shape[axis], inner)
+        groups = jax.tree.map(
+            lambda a: a.astype(jnp.float32).reshape(outer, a.shape[axis], inner), groups
+        )
+        values, importance = lax.optimization_barrier(groups)
         zero = None if zero is None else zero.reshape(outer, 1, inner)
-        grid = fit_grid(lax.optimization_barrier(groups), -2, format, fit, zero)
+        grid = fit_grid(values, -2, format, fit, zero, importance)
         return jax.tree.map(lambda part: part.reshape(*before, *after), grid)
 
     def fit_in_place(groups: jax.Array, _: None) -> Grid:
         grid = fit_grid(groups, layout.tensor_axis, format, fit, None)
         return jax.tree.map(lambda part: part.squeeze(layout.tensor_axis), grid)
 
-    def fit_blocks(blocks: jax.Array, zero: Any) -> Grid:
-        return fit_groups(lax.collapse(blocks.mT, blocks.ndim - 3, blocks.ndim - 1), zero)
+    def fit_blocks(blocks: Any, zero: Any) -> Grid:
+        return fit_groups(
+            jax.tree.map(lambda a: lax.collapse(a.mT, a.ndim - 3, a.ndim - 1), blocks), zero
+        )
 
-    def fit_tile(tile: jax.Array, zero: Any) -> Grid:
-        stored = layout.swap(lax.optimization_barrier(tile))
+    def fit_tile(tile: Any, zero: Any) -> Grid:
+        stored = jax.tree.map(layout.swap, lax.optimization_barrier(tile))
         fit_run: Any = fit_groups
         if columns:
             fit_run = functools.partial(by_groups, fit_blocks, size=columns, axis=-1)
         return by_groups(fit_run, stored, zero, layout.group_size, axis)
 
     ragged = layout.length % layout.group_size
-    if in_one_pass(format, layout.group_size) and not (columns or ragged):
+    if in_one_pass(format, layout.group_size) and not (columns or ragged) and importance is None:
         return by_groups(fit_in_place, x, None, layout.group_size, layout.tensor_axis)
     if x.ndim == 1:
-        return fit_tile(x, zero_point)
+        return fit_tile(both, zero_point)
     zero_point = jax.tree.map(layout.swap, zero_point)
-    grid = by_tiles(fit_tile, x, zero_point, layout.column_axis, columns or 1)
+    grid = by_tiles(fit_tile, both, zero_point, layout.column_axis, columns or 1)
     return jax.tree.map(layout.swap, grid)

@@ -19,9 +19,13 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def live_equations(jaxpr: Any) -> list[JaxprEqn]:
     """The equations that the results or an effect depend on."""
-    needed = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
+    return needed_for(jaxpr.eqns, jaxpr.outvars)
+
+
+def needed_for(eqns: Sequence[JaxprEqn], wanted: Sequence[Any]) -> list[JaxprEqn]:
+    needed = {var for var in wanted if not isinstance(var, Literal)}
     live = []
-    for eqn in reversed(jaxpr.eqns):
+    for eqn in reversed(eqns):
         if eqn.effects or not needed.isdisjoint(eqn.outvars):
             live.append(eqn)
             needed.update(var for var in eqn.invars if not isinstance(var, Literal))

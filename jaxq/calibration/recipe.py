@@ -1,0 +1,68 @@
+"""The methods that `quantize_model` takes by name, and how they combine on one layer."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxq import algorithms, checks
+from jaxq.algorithms import hessians
+from jaxq.algorithms.bases import Algorithm
+from jaxq.calibration.sequence import Statistics
+from jaxq.tensor import QuantizedTensor
+
+# Outermost first.
+_BASES: dict[str, Algorithm] = {
+    "outliers": algorithms.outliers,
+    "awq": algorithms.awq,
+    "smoothquant": algorithms.smoothquant,
+    "hadamard": algorithms.hadamard,
+}
+METHODS = ("importance", "gptq", *_BASES, "tune")
+DEFAULT = ("hadamard", "gptq")
+
+# Far more than stability needs. It costs little on inputs like the calibration's, and keeps the
+# gain on unlike ones, where the inputs are correlated in other ways.
+_DAMPING = 0.3
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    methods: frozenset[str]
+
+    @classmethod
+    def of(cls, method: str | Sequence[str] | None) -> "Recipe":
+        names = DEFAULT if method is None else [method] if isinstance(method, str) else method
+        for name in names or [""]:
+            checks.choice(name, "method", METHODS)
+        if {"awq", "smoothquant"} <= set(names):
+            raise ValueError("method has awq and smoothquant, which both scale inputs; keep one")
+        return cls(frozenset(names))
+
+    @property
+    def corrects(self) -> bool:
+        """Whether a layer makes up for the errors of those before it."""
+        return "gptq" in self.methods
+
+    @property
+    def changes_basis(self) -> bool:
+        return not self.methods.isdisjoint(_BASES)
+
+    def round(
+        self, layer: jax.Array, seen: Statistics, options: Mapping[str, Any], is_whole: bool
+    ) -> QuantizedTensor:
+        """A basis changes only if the model multiplies by the grouped axis whole: `is_whole`."""
+        arrangement, hessian, drift = seen
+        weight, hessian = layer.astype(jnp.float32), hessians.damped(hessian, _DAMPING)
+        if drift is not None:
+            weight = arrangement.undo(hessians.corrected(arrangement.apply(weight), hessian, drift))
+        algorithm: Algorithm = functools.partial(algorithms.importance, arrangement=arrangement)
+        if "gptq" in self.methods:
+            algorithm = functools.partial(algorithms.gptq, arrangement=arrangement, damping=0)
+        if is_whole and layer.ndim == 2 and arrangement.reads_along(options["axis"]):
+            for name in reversed([name for name in _BASES if name in self.methods]):
+                algorithm = functools.partial(_BASES[name], then=algorithm)
+        return dataclasses.replace(algorithm(weight, hessian, **options), dtype=layer.dtype)

@@ -1,0 +1,226 @@
+"""Evaluating a jaxpr so that it pauses at each product with a weight.
+
+A run is a generator. It yields the product that it has reached, and is sent the floats to multiply
+by. Loops and branches that hold weights are followed in Python. What lies between two products is
+compiled as one function.
+"""
+
+import functools
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxq.algorithms.arrangement import Arrangement
+from jaxq.calibration.operands import is_product
+from jaxq.calibration.shelf import Held, Shelf
+from jaxq.tracing import jaxprs
+
+_UNCHANGED = {"convert_element_type", "copy", "name", "sharding_constraint", "stop_gradient"}
+_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
+_CALLS = {
+    "jit",
+    "closed_call",
+    "call",
+    "eval_jaxpr",
+    "remat2",
+    "custom_jvp_call",
+    "custom_vjp_call",
+}
+
+
+class Piece(NamedTuple):
+    """`arrangement.apply(weight[layer])`, for a weight that has `spare` more axes of layers."""
+
+    path: str
+    layer: tuple[int, ...]
+    spare: int
+    arrangement: Arrangement
+
+    @property
+    def is_stack(self) -> bool:
+        return self.spare > 0 and not self.arrangement.steps
+
+    def entry(self, index: int) -> "Piece":
+        arrangement = Arrangement(self.arrangement.shape[1:])
+        return Piece(self.path, (*self.layer, index), self.spare - 1, arrangement)
+
+
+class Product(NamedTuple):
+    """An equation with `piece` as operand number `side`. `operands` are the others."""
+
+    eqn: JaxprEqn
+    side: int
+    piece: Piece
+    operands: list[Held]
+
+
+Value = Held | Piece
+Run = Generator[Product, jax.Array, list[Value]]
+
+
+class Stepper:
+    """Makes runs. `floats` gives a piece's values, for any use but a product."""
+
+    def __init__(self, shelf: Shelf, floats: Callable[[Piece], jax.Array]) -> None:
+        self._shelf, self._floats = shelf, floats
+        self._compiled: dict[tuple[int, ...], Any] = {}
+
+    def run(self, jaxpr: Any, args: list[Value]) -> Run:
+        jaxpr, constants = jaxprs.opened(jaxpr)
+        eqns = jaxprs.live_equations(jaxpr)
+        values: dict[Any, Value] = dict(zip(jaxpr.invars, args, strict=True))
+        values.update(zip(jaxpr.constvars, map(Held, constants), strict=True))
+        last_use = {var: place for place, eqn in enumerate(eqns) for var in _inputs(eqn)}
+        last_use |= {var: len(eqns) for var in jaxpr.outvars if not isinstance(var, Literal)}
+        pending: list[JaxprEqn] = []
+
+        def read(var: Any) -> Any:
+            return Held(var.val) if isinstance(var, Literal) else values.get(var)
+
+        def catch_up(place: int, needed: Sequence[Any]) -> None:
+            """Compute no more than is needed now, and keep no more than is needed later."""
+            due, pending[:] = _leading_to(pending, needed)
+            awaited = {var for eqn in pending for var in _inputs(eqn)}
+
+            def is_live(var: Any) -> bool:
+                return var in awaited or last_use.get(var, -1) >= place
+
+            self._compute(due, values, [v for eqn in due for v in eqn.outvars if is_live(v)])
+            for var in [var for var in values if not is_live(var)]:
+                del values[var]
+
+        for place, eqn in enumerate(eqns):
+            is_piece = [isinstance(read(var), Piece) for var in eqn.invars]
+            if any(is_piece) and (piece := _rearranged(eqn, read(eqn.invars[0]))):
+                values[eqn.outvars[0]] = piece
+            elif any(is_piece):
+                catch_up(place, eqn.invars)
+                run = self._follow(eqn, list(map(read, eqn.invars)))
+                values.update(zip(eqn.outvars, (yield from run), strict=True))
+            else:
+                pending.append(eqn)
+        catch_up(len(eqns), jaxpr.outvars)
+        return list(map(read, jaxpr.outvars))
+
+    def _compute(self, eqns: Sequence[JaxprEqn], values: dict[Any, Value], wanted: Any) -> None:
+        if not eqns:
+            return
+        given = list(dict.fromkeys(var for eqn in eqns for var in _inputs(eqn) if var in values))
+        key = tuple(map(id, (*eqns, *wanted)))  # The function keeps these, and so their ids, alive.
+        if key not in self._compiled:
+            self._compiled[key] = jax.jit(functools.partial(_evaluate, tuple(eqns), given, wanted))
+        results = self._compiled[key](*(self._array(values[var], var) for var in given))
+        values.update(zip(wanted, map(self._shelf.hold, results), strict=True))
+
+    def _array(self, value: Value, var: Any) -> Any:
+        return (
+            value.get() if isinstance(value, Held) else self._floats(value).astype(var.aval.dtype)
+        )
+
+    def _follow(self, eqn: JaxprEqn, args: list[Any]) -> Run:
+        """An equation that has a piece among its operands."""
+        name, params, first = eqn.primitive.name, eqn.params, args[0]
+        sides = [side for side, arg in enumerate(args) if isinstance(arg, Piece)]
+        stacks = sides == [0] and first.is_stack
+        if len(sides) == 1 and is_product(eqn, side := sides[0]):
+            others = [arg for arg in args if isinstance(arg, Held)]
+            dtype = eqn.invars[side].aval.dtype  # type: ignore[attr-defined]
+            args[side] = Held((yield Product(eqn, side, args[side], others)).astype(dtype))
+        elif name in _CALLS:
+            return (yield from self.run(params.get("jaxpr") or params["call_jaxpr"], args))
+        elif name == "cond" and not params.get("branches_platforms"):
+            return (yield from self.run(params["branches"][int(first.get())], args[1:]))
+        elif name == "scan" and params["length"]:
+            return (yield from self._scan(eqn, args))
+        elif name == "while" and not jaxprs.opened(params["cond_jaxpr"])[0].outvars[0].aval.shape:
+            return (yield from self._while(params, args))
+        elif stacks and name == "unstack" and params["axis"] == 0:
+            return [first.entry(index) for index in range(len(eqn.outvars))]
+        elif stacks and name in ("slice", "dynamic_slice"):
+            count, *rest = first.arrangement.shape
+            if _shape(eqn) == (1, *rest):
+                start = params["start_indices"][0] if name == "slice" else args[1].get()
+                entry = first.entry(min(max(int(start), 0), count - 1))
+                return [entry._replace(arrangement=entry.arrangement.reshape(1, *rest))]
+        arrays = map(self._array, args, eqn.invars)
+        return [self._shelf.hold(result) for result in jaxprs.bind(eqn, *arrays)]
+
+    def _scan(self, eqn: JaxprEqn, args: list[Value]) -> Run:
+        (first, count), body = jaxprs.scan_counts(eqn), eqn.params["jaxpr"]
+        constants, carry, xs = args[:first], args[first : first + count], args[first + count :]
+        direction = -1 if eqn.params["reverse"] else 1
+
+        def entry(x: Value, var: Any, index: int) -> Value:
+            if isinstance(x, Piece) and x.is_stack:
+                return x.entry(index)
+            return self._shelf.hold(lax.dynamic_index_in_dim(self._array(x, var), index, 0, False))
+
+        steps = []
+        for index in range(eqn.params["length"])[::direction]:
+            entries = map(functools.partial(entry, index=index), xs, eqn.invars[first + count :])
+            results = yield from self.run(body, [*constants, *carry, *entries])
+            carry = results[:count]
+            steps.append(results[count:])
+
+        def stacked(ys: Sequence[Value], var: Any) -> Value:
+            return self._shelf.hold(jnp.stack([self._array(y, var) for y in ys[::direction]]))
+
+        return [*carry, *map(stacked, zip(*steps, strict=True), eqn.outvars[count:])]
+
+    def _while(self, params: Any, args: list[Value]) -> Run:
+        first, count = params["cond_nconsts"], params["body_nconsts"]
+        carry = args[first + count :]
+        while True:
+            (goes_on,) = yield from self.run(params["cond_jaxpr"], [*args[:first], *carry])
+            if isinstance(goes_on, Piece) or not goes_on.get():
+                return carry
+            carry = yield from self.run(params["body_jaxpr"], args[first : first + count] + carry)
+
+
+def _rearranged(eqn: JaxprEqn, piece: Any) -> Piece | None:
+    """The result of an equation that only moves a piece's values about."""
+    name = eqn.primitive.name
+    if not isinstance(piece, Piece):
+        return None
+    if name in _UNCHANGED:
+        return piece
+    if name == "transpose":
+        return piece._replace(arrangement=piece.arrangement.transpose(*eqn.params["permutation"]))
+    same_size = name in _RESHAPES and eqn.outvars[0].aval.size == eqn.invars[0].aval.size  # type: ignore[attr-defined]
+    if not same_size or (eqn.params.get("dimensions") and name == "reshape"):
+        return None
+    if piece.arrangement.steps[-1:] and piece.arrangement.steps[-1].back == _shape(eqn):
+        last = piece.arrangement.steps[-1]
+        if last.method == "reshape":  # Indexing adds an axis and drops it, and may go on.
+            return piece._replace(arrangement=Arrangement(last.back, piece.arrangement.steps[:-1]))
+    return piece._replace(arrangement=piece.arrangement.reshape(*_shape(eqn)))
+
+
+def _leading_to(
+    eqns: list[JaxprEqn], wanted: Sequence[Any]
+) -> tuple[list[JaxprEqn], list[JaxprEqn]]:
+    """The equations that `wanted` or an effect depends on, and the others."""
+    due = jaxprs.needed_for(eqns, wanted)
+    ids = set(map(id, due))
+    return due, [eqn for eqn in eqns if id(eqn) not in ids]
+
+
+def _evaluate(eqns: Sequence[JaxprEqn], given: Any, wanted: Any, *args: Any) -> list[Any]:
+    values = dict(zip(given, args, strict=True))
+    for eqn in eqns:
+        inputs = [var.val if isinstance(var, Literal) else values[var] for var in eqn.invars]
+        with eqn.ctx.manager:
+            values.update(zip(eqn.outvars, jaxprs.bind(eqn, *inputs), strict=True))
+    return [values[var] for var in wanted]
+
+
+def _inputs(eqn: JaxprEqn) -> list[Any]:
+    return [var for var in eqn.invars if not isinstance(var, Literal)]
+
+
+def _shape(eqn: JaxprEqn) -> tuple[int, ...]:
+    return eqn.outvars[0].aval.shape  # type: ignore[attr-defined]

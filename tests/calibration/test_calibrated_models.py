@@ -1,0 +1,150 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxq
+from jaxq.calibration import shelf
+
+RNG = np.random.default_rng(0)
+MIXING = RNG.normal(size=(8, 32)) / 3
+
+
+def normal(*shape):
+    return jnp.asarray(RNG.normal(size=shape) / 4, jnp.float32)
+
+
+def inputs(*shape):
+    noise = 0.1 * RNG.normal(size=(*shape, 32))
+    return jnp.asarray(RNG.normal(size=(*shape, 8)) @ MIXING + noise, jnp.float32)
+
+
+def layer(x, w):
+    return x + jnp.tanh(x @ w)
+
+
+def looped(p, x):
+    return lax.scan(lambda x, w: (jax.checkpoint(layer)(x, w.T), None), x, p, reverse=True)[0]
+
+
+def indexed(p, x):
+    return lax.fori_loop(0, 2, lambda i, x: layer(x, p[i]), layer(x, p[2]))
+
+
+def branched(p, x):
+    step = jax.jit(lambda x: lax.cond(x.sum() < 1e9, layer, lambda x, w: x, x, p))
+    return lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, step(s[1])), (0, x))[1]
+
+
+def convolved(p, x):
+    numbers = "NWC", "WIO", "NWC"
+    return lax.conv_general_dilated(x[None], p, [1], "SAME", dimension_numbers=numbers)
+
+
+MODELS = {
+    "scan": (looped, (3, 32, 32)),
+    "indexed stack with an unused layer": (indexed, (4, 32, 32)),
+    "while and cond": (branched, (32, 32)),
+    "heads": (lambda p, x: jnp.einsum("thd,hdo->to", jnp.stack([x, x * x], 1), p), (2, 32, 32)),
+    "convolution": (convolved, (3, 32, 32)),
+    "experts": (lambda p, x: lax.ragged_dot(x, p, jnp.array([40, 24])), (2, 32, 32)),
+}
+BATCHES, UNSEEN = [inputs(64) for _ in range(4)], inputs(64)
+
+
+def error(apply, params, quantized):
+    floats = jax.tree.map(jaxq.dequantize, quantized, is_leaf=lambda x: hasattr(x, "codes"))
+    return float(jnp.square(apply(floats, UNSEEN) - apply(params, UNSEEN)).mean())
+
+
+def mlp(p, x):
+    return jnp.tanh(x @ p["up"]) @ p["down"] + 1e-3 * x @ p["slight"]
+
+
+PARAMS = {name: normal(32, 32) for name in ("up", "down", "slight")}
+
+
+def calibrated(params=PARAMS, batches=BATCHES, **options):
+    return jaxq.quantize_model(mlp, params, UNSEEN, calibration=batches, **options)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gptq_reaches_weights_in_any_use(name):
+    apply, shape = MODELS[name]
+    params = normal(*shape)
+    plain = jaxq.quantize_model(apply, params, UNSEEN, fit="mse")
+    q = jaxq.quantize_model(apply, params, UNSEEN, calibration=BATCHES)
+    assert error(apply, params, q) < 0.6 * error(apply, params, plain)
+    np.testing.assert_allclose(
+        jaxq.wrap(apply)(q, UNSEEN), apply(jaxq.dequantize(q), UNSEEN), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("method", ["importance", ("awq", "outliers", "tune")])
+def test_each_method_beats_plain_rounding(method):
+    plain = jaxq.quantize_model(mlp, PARAMS, UNSEEN)
+    assert error(mlp, PARAMS, calibrated(method=method)) < error(mlp, PARAMS, plain)
+
+
+def test_smoothquant_halves_the_spread_of_inputs():
+    sizes = np.geomspace(1, 256, 32, dtype=np.float32)
+    q = calibrated(batches=[jnp.sign(UNSEEN) * sizes], method="smoothquant")
+    evened = sizes * q["up"].basis.scale[:, 0]
+    assert 10 < evened.max() / evened.min() < 26  # 16, times what the weights bring.
+
+
+def test_a_layer_corrects_the_error_of_those_before_it():
+    # With its own error next to nothing, the second layer can only gain by correcting.
+    rules = {"up": "int3", "down": "int8"}
+    both = calibrated(method="gptq", rules=rules)
+    uncorrected = {**both, "down": jaxq.quantize(PARAMS["down"], "int8")}
+    assert error(mlp, PARAMS, both) < 0.9 * error(mlp, PARAMS, uncorrected)
+
+
+def test_a_budget_is_kept_and_spent_where_it_counts():
+    q = calibrated(bits=5.0)
+    assert 4.6 < 8 * sum(x.nbytes for x in q.values()) / (3 * 32 * 32) <= 5.0
+    assert q["slight"].format.bits == 2
+    assert min(q["up"].format.bits, q["down"].format.bits) >= 5
+    assert calibrated(bits=5.0, rules={"slight": "int4"})["slight"].format.bits == 4
+    with pytest.raises(ValueError, match=r"needs 12\.34"):
+        calibrated(bits=5.0, rules={"slight": None})
+
+
+def test_activations_beyond_the_memory_limit_give_the_same_result(monkeypatch):
+    expected, moved, move = calibrated(), [], shelf.Held.move
+    monkeypatch.setattr(shelf, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(shelf.Held, "move", lambda *args: (moved.append(args[1]), move(*args)))
+    chex.assert_trees_all_equal(calibrated(batches=iter(BATCHES)), expected)
+    assert moved
+    assert not moved[0].parent.exists()
+
+
+def test_a_tied_embedding_stays_one_tensor_that_can_be_looked_up():
+    def apply(p, ids):
+        return jnp.tanh(p["embed"][ids]) @ p["head"].T
+
+    table, ids = normal(32, 32), jnp.arange(16)
+    params = {"embed": table, "head": table}
+    q = jaxq.quantize_model(
+        apply, params, ids, calibration=[ids, ids[:8] + 16], bits=6.5, loss="kl"
+    )
+    assert q["embed"] is q["head"]
+    np.testing.assert_allclose(jaxq.wrap(apply)(q, ids), apply(params, ids), atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batches": []}, "calibration is empty"),
+        ({"batches": None, "method": "gptq"}, "pass calibration"),
+        ({"batches": [UNSEEN * jnp.nan]}, "input of up holds NaN"),
+        ({"method": "gtpq"}, "method='gtpq' is unknown"),
+        ({"bits": 0}, "bits=0"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        calibrated(**options)
