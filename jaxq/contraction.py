@@ -14,7 +14,7 @@ from jaxq.kernels.primitive import dequant_dot
 from jaxq.kernels.strategy import Activations
 from jaxq.kernels.tiles.plain import across_stack
 from jaxq.rounding import at_least_float32
-from jaxq.sharding import axis_names, shard_count, spec_of, vary_alike
+from jaxq.sharding import axis_names, leaf_specs, shard_count, spec_of, vary_alike
 from jaxq.tensor import QuantizedTensor, per_column
 
 
@@ -65,13 +65,11 @@ def is_explicit_matrix(q: Any) -> bool:
 def matmul_by_shards(x: jax.Array, q: QuantizedTensor, activations: Activations) -> jax.Array:
     """`matmul` where `is_explicit_matrix(q)`. Each device runs a kernel on what it holds."""
     mesh = jax.typeof(q.words).sharding.mesh
+    if jax.typeof(x).sharding.mesh == mesh and not any([*spec_of(x), *spec_of(q.words)]):
+        return matmul(x, q, activations)  # `vmap` may have left `shard_map` no axis.
     depth, columns = spec_of(q.layout.swap(q.words))
     taken = {*axis_names(depth), *axis_names(columns)}
     rows = [None if taken & set(axis_names(axes)) else axes for axes in spec_of(x)[:-1]]
-
-    def own_spec(leaf: jax.Array) -> PartitionSpec:
-        grouped, last = spec_of(q.words)
-        return PartitionSpec(grouped, last if leaf.shape[1] > 1 else None)
 
     def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
         if depth is None:
@@ -79,7 +77,7 @@ def matmul_by_shards(x: jax.Array, q: QuantizedTensor, activations: Activations)
         wide = x.astype(at_least_float32(x.dtype))
         return lax.psum(matmul(wide, q, activations), depth).astype(x.dtype)
 
-    specs = PartitionSpec(*rows, depth), jax.tree.map(own_spec, q)
+    specs = PartitionSpec(*rows, depth), leaf_specs(q, spec_of(q.words))
     with jax.sharding.use_abstract_mesh(mesh):
         by_shards = jax.shard_map(product, in_specs=specs, out_specs=PartitionSpec(*rows, columns))
         return by_shards(*jax.reshard((x, q), specs))

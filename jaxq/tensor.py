@@ -247,7 +247,7 @@ class QuantizedTensor:
     def _unsupported(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "a QuantizedTensor supports @, transposes and q[rows]; for any other operation, "
-            "call jaxq.dequantize(q) to get a float array first"
+            "run the function through jaxq.wrap, or call jaxq.dequantize(q) to get floats first"
         )
 
     __array__ = __iter__ = __neg__ = __pos__ = __abs__ = __setitem__ = _unsupported

@@ -70,3 +70,19 @@ def test_rounded_and_quantized_activations_on_a_mesh(split):
     by_hand = jax.shard_map(products, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs)
     for result in (*jax.jit(products)(*placed), *jax.jit(by_hand)(*placed)):
         assert np.linalg.norm(result - x @ w) < 0.02 * np.linalg.norm(x @ w)
+
+
+def test_vmap_over_a_batch_that_is_split():
+    x, q, w = operands(4)
+    mesh = mesh_of(AxisType.Explicit)
+    placed = jax.device_put((x, q), (NamedSharding(mesh, P("a")), NamedSharding(mesh, P())))
+    with jax.set_mesh(mesh):
+        product = jax.jit(jax.vmap(jaxq.dot, (0, None)))(*placed)
+    np.testing.assert_allclose(product, x @ w, atol=ATOL)
+    assert product.sharding.spec == P("a", None)
+
+
+def test_a_replicated_weight_takes_an_input_that_is_on_no_mesh():
+    x, q, w = operands(2)
+    placed = jax.device_put(q, NamedSharding(mesh_of(AxisType.Explicit), P()))
+    np.testing.assert_allclose(x @ placed, x @ w, atol=ATOL)

@@ -51,6 +51,11 @@ class Recipe:
     def changes_basis(self) -> bool:
         return not self.methods.isdisjoint(_BASES)
 
+    @property
+    def stores_more(self) -> bool:
+        """Whether a tensor gets arrays besides its codes and scales."""
+        return not self.methods.isdisjoint(_BASES.keys() - {"hadamard"})
+
     def round(
         self, layer: jax.Array, seen: Statistics, options: Mapping[str, Any], is_whole: bool
     ) -> QuantizedTensor:

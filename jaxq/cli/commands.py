@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import click
 
 from jaxq.cli import fail
+from jaxq.cli.evaluate import evaluate
 from jaxq.cli.generate import generate
+from jaxq.cli.quantize import quantize
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -17,7 +19,9 @@ def jaxq() -> None:
     """
 
 
+jaxq.add_command(evaluate)
 jaxq.add_command(generate)
+jaxq.add_command(quantize)
 
 
 def run(arguments: Sequence[str] | None) -> int:

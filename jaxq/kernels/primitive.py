@@ -38,13 +38,12 @@ def _compute(x: jax.Array, *leaves: jax.Array, structure: Any, **options: Any) -
     stack, (depth, columns) = q.shape[:-2], q.shape[-2:]
     kernel: Any = functools.partial(matmul, **options)
     rows = x.reshape(*stack, math.prod(x.shape[len(stack) : -1]), depth)
-    if stack:
+    if stack and options.get("devices", 1) == 1:
         flat = jax.tree.map(lambda a: lax.collapse(a, 0, len(stack)), (rows, q))
-        if options.get("devices", 1) > 1:  # A loop would gather a stack that is split.
-            product = jax.vmap(kernel)(*flat)
-        else:
-            product = lax.map(lambda pair: kernel(*pair), flat)
+        product = lax.map(lambda pair: kernel(*pair), flat)
     else:
+        for _ in stack:  # A loop, or merging the axes, would gather a stack that is split.
+            kernel = jax.vmap(kernel)
         product = kernel(rows, q)
     return product.reshape(*x.shape[:-1], columns)
 
@@ -56,6 +55,18 @@ def _lower(context: Any, *args: Any, platform: str, **params: Any) -> Any:
         if not mesh.empty:
             devices = mesh.size // shard_count(mesh, mesh.manual_axes)
     kernel = functools.partial(_compute, platform=platform, devices=devices)
+    result = context.avals_out[0].sharding
+    if result.mesh.explicit_axes and not result.mesh.auto_axes:
+        # Only rows can be split over these axes, as `vmap` splits them outside of `shard_map`.
+        kernel = jax.shard_map(
+            functools.partial(_compute, platform=platform, devices=1, **params),
+            mesh=result.mesh,
+            in_specs=tuple(aval.sharding.spec for aval in context.avals_in),
+            out_specs=result.spec,
+            axis_names=set(result.mesh.explicit_axes),
+            check_vma=False,
+        )
+        params = {}
     return mlir.lower_fun(kernel, multiple_results=False)(context, *args, **params)
 
 

@@ -20,7 +20,6 @@ from jaxq.calibration.recipe import Recipe
 from jaxq.calibration.sequence import Layers, Statistics, round_in_sequence
 from jaxq.calibration.shelf import Shelf
 from jaxq.calibration.subject import Subject, fetched, shelved
-from jaxq.models import reasons
 from jaxq.models.plan import ModelPlan, shaped
 from jaxq.models.selection import Options
 from jaxq.models.usage import Usage, find_usage
@@ -77,8 +76,7 @@ def quantize_calibrated(
             options = job.within(budget, options, unique)
         tensors = job.tuned(job.rounded(options, job.batches, recipe.corrects))
     result = structure.unflatten(tensors.get(f, x) for f, x in zip(firsts, leaves, strict=True))
-    reasons.remember(result, plan.reasons)
-    return result
+    return plan.finished(result, params)
 
 
 @dataclasses.dataclass(frozen=True)

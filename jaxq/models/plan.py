@@ -16,6 +16,7 @@ from jaxq.models.usage import find_usage
 from jaxq.paths import flatten_with_paths, naming
 from jaxq.quantization.fake import fake_quantize
 from jaxq.quantization.from_floats import quantize
+from jaxq.tracing import modules
 from jaxq.tracing.wrapping import is_weight
 
 Scales = Mapping[str, Mapping[str, jax.Array]]
@@ -37,9 +38,12 @@ class ModelPlan:
 
     def quantize(self, params: Any, scales: Scales | None = None) -> Any:
         """`params` with quantized weights: the very ones that `fake_quantize` stands for."""
-        result = self._map(quantize, params, scales, None)
+        return self.finished(self._map(quantize, params, scales, None), params)
+
+    def finished(self, result: Any, params: Any) -> Any:
+        """`result`, a quantized copy of `params`, with what its leaves alone do not carry over."""
         reasons.remember(result, self.reasons)
-        return result
+        return modules.shared_again(result, modules.sharing(params))
 
     def fake_quantize(
         self, params: Any, scales: Scales | None = None, key: jax.Array | None = None
@@ -124,13 +128,17 @@ def plan_model(
             why[path] = "its contracted axis is too short to save memory"
             del planned[path]
 
-    # Only packed weights show whether a slice or a shard would split a group.
-    packed = [shapes[n] if n in planned else x for x, n in zip(leaves, names, strict=True)]
-    names = [name if is_weight(x) else None for x, name in zip(packed, names, strict=True)]
-    for path, use in find_usage(apply, structure, packed, names, example_args).obstacles.items():
-        if planned.pop(path, None):
-            why[path] = f"no rule for {use}"
-    return ModelPlan(planned, why, ties)
+    # Only packed weights show whether a slice or a shard would split a group. One that stays in
+    # float may in turn be in the way of another.
+    while True:
+        packed = [shapes[n] if n in planned else x for x, n in zip(leaves, names, strict=True)]
+        names = [name if is_weight(x) else None for x, name in zip(packed, names, strict=True)]
+        obstacles = find_usage(apply, structure, packed, names, example_args).obstacles
+        if obstacles.keys().isdisjoint(planned):
+            return ModelPlan(planned, why, ties)
+        for path, use in obstacles.items():
+            if planned.pop(path, None):
+                why[path] = f"no rule for {use}"
 
 
 def quantize_tree(

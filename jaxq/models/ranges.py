@@ -14,7 +14,7 @@ from jaxq import checks
 from jaxq.models.usage import watch
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.view import View
-from jaxq.tracing.wrapping import flatten_arguments, is_weight, jit_arrays
+from jaxq.tracing.wrapping import flatten_arguments, is_matrix, is_weight, jit_arrays
 
 Method = Literal["minmax", "percentile"]
 
@@ -80,7 +80,7 @@ def calibrate(
     checks.percentile(percentile)
     paths, leaves, _ = flatten_arguments((params,), {})
     structure = jax.tree.structure(params, is_weight)
-    names = [path if _is_matrix(leaf) else None for path, leaf in zip(paths, leaves, strict=True)]
+    names = [path if is_matrix(leaf) else None for path, leaf in zip(paths, leaves, strict=True)]
     recorder = _Recorder(on_dequantize="allow", histograms=method == "percentile")
     run = jit_arrays(lambda leaves, args: watch(apply, structure, leaves, names, args, recorder))
     count = 0
@@ -95,8 +95,3 @@ def calibrate(
             raise ValueError(f"the input of {path} holds NaN or Inf; check the batches")
     percentile = percentile if method == "percentile" else 100
     return {path: recorder.seen[path].range(percentile) for path in paths if path in recorder.seen}
-
-
-def _is_matrix(leaf: Any) -> bool:
-    is_float = isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
-    return is_weight(leaf) or (is_float and leaf.ndim > 1)

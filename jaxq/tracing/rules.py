@@ -145,6 +145,8 @@ def _look_up(policy: Policy, view: View, axis: int, ids: jax.Array) -> jax.Array
     view = view.transpose([axis, 1 - axis])
     if not view.is_packed or view.is_zero or any(len(factors) != 1 for factors in view.axes):
         return view.take(0, ids, "clip").floats()
+    if view.source.basis is not None and view.axes[0][0] in view.grouped:
+        raise NoRuleError("the indexed axis is stored reordered, scaled or rotated")
     rows = dataclasses.replace(view, update=None).weight()[ids]
     if view.update is not None:
         (factor,), _ = view.axes

@@ -101,6 +101,8 @@ def test_nnx_layers_that_share_a_random_stream_draw_in_turn():
         return [layer(jnp.ones(32)) for layer in model]
 
     expected = nnx.jit(apply)(nnx.clone(model))
+    copy = jaxq.quantize_model(apply, nnx.clone(model))
+    np.testing.assert_array_equal(jaxq.wrap(apply)(copy), expected)
     np.testing.assert_array_equal(jaxq.wrap(apply)(model), expected)
     assert model[1].rngs.count[...] == 2
 
