@@ -14,7 +14,7 @@ from jaxq.kernels import budget
 from jaxq.kernels.gpu import fits_hopper, has_hopper, hopper_dot
 from jaxq.kernels.loops import tie
 from jaxq.kernels.rows.blocks import in_half_blocks
-from jaxq.kernels.rows.floats import float_row_bytes, float_rows
+from jaxq.kernels.rows.floats import float_row_bytes, float_rows, is_small_int8_by_channel
 from jaxq.kernels.rows.integers import (
     fits_rounded_rows,
     int32_row_bytes,
@@ -98,6 +98,8 @@ def choose_kernel(
     if platform == "cpu" and not layout.swapped:
         rounds = activations == "int8" and not codes
         crossovers = _crossovers(layout.format)
+        if is_small_int8_by_channel(q):
+            crossovers = crossovers._replace(float_rows=2 * crossovers.float_rows)
         if budget.is_small(q) and not has_fast_dots():
             # Rounding many rows would cost more than it saves.
             rounds &= rows < min(crossovers.int8_tiles, _MOST_SMALL_ROUNDED_ROWS)

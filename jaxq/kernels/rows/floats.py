@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxq.formats import FloatFormat, Format
 from jaxq.grid import Grid, code_nearest_zero, field_values
+from jaxq.kernels import budget
 from jaxq.kernels.fields import Piece, aligned, centred_ladder, find_pieces, middle_field
 from jaxq.kernels.rows import blocks
 from jaxq.kernels.sums import STREAMS, add
@@ -76,9 +77,18 @@ def float_row_bytes(q: QuantizedTensor) -> int:
     return blocks.row_bytes(q, _span(q))
 
 
+def is_small_int8_by_channel(q: QuantizedTensor) -> bool:
+    """Long sums then pay: one scale serves them, and short rows of words spread over the cache."""
+    layout = q.layout
+    is_int8 = layout.format.ladder is not None and layout.format.bits == 8
+    return is_int8 and layout.groups == 1 and layout.blocks % 3 == 0 and budget.is_small(q)
+
+
 def _span(q: QuantizedTensor) -> int:
     """Blocks to a partial sum: fewer where rows of words would compete for one cache set."""
     format = q.layout.format
+    if is_small_int8_by_channel(q):
+        return 3
     short = q.shape[-1] % 1024 == 0 or format.bits > 4 or format.ladder is None
     return min((32 if short else 64) // q.layout.block_size, STREAMS)
 

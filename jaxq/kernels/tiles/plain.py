@@ -26,6 +26,8 @@ from jaxq.tensor import QuantizedTensor, plain_grid
 Decode = Callable[[jax.Array, Grid], jax.Array]
 
 VECTOR = 16
+# With this few rows, moving a tile between two cores' caches costs as much as multiplying it.
+_FEW_ROWS = 32
 
 
 class Tiling(NamedTuple):
@@ -49,26 +51,28 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     layout, width = q.layout, q.shape[-1]
     parts = math.gcd(layout.blocks, tiling.parts)
 
-    def tile(q: QuantizedTensor, start: Index, size: int) -> jax.Array:
+    def in_parts(x: jax.Array, parts: int) -> jax.Array:
+        return jnp.stack(jnp.split(padded(x, layout), parts, axis=1))
+
+    def product(x_parts: jax.Array, q: QuantizedTensor, start: Index, size: int) -> jax.Array:
         decode = decoder(x.dtype, layout.format)
-        return column_tile(q, column_grid(q, start, size), start, size, decode)
+        tile = column_tile(q, column_grid(q, start, size), start, size, decode)
+        products = multiply(jnp.matmul, x_parts, tile.reshape(len(x_parts), -1, size), tiling)
+        return functools.reduce(jnp.add, products)
 
     if tiling.size < width <= 2 * tiling.size and len(x) <= 4 * tiling.rows:
         # Two halves need no loop, and no buffer of zeros, which XLA would share and then copy.
         middle = min(-(-width // (2 * VECTOR)) * VECTOR, tiling.size)
-        whole = padded(x, layout)
-        first = multiply(jnp.matmul, whole, tile(q, 0, middle), tiling)
-        first, q = lax.optimization_barrier((first, q))
-        second = multiply(jnp.matmul, whole, tile(q, middle, width - middle), tiling)
+        x_parts = in_parts(x, parts if len(x) <= _FEW_ROWS else 1)
+        first, q = lax.optimization_barrier((product(x_parts, q, 0, middle), q))
+        second = product(x_parts, q, middle, width - middle)
         return jnp.concatenate([first, second], axis=1).astype(result_dtype(x.dtype))
 
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
-        x_parts = jnp.stack(jnp.split(padded(cut(x, row, rows, 0), layout), parts, axis=1))
+        x_parts = in_parts(cut(x, row, rows, 0), parts)
 
         def fill_tile(out: jax.Array, start: Index, size: int) -> jax.Array:
-            tile_parts = tile(q, start, size).reshape(parts, -1, size)
-            products = multiply(jnp.matmul, x_parts, tile_parts, tiling)
-            return paste(out, functools.reduce(jnp.add, products), row, start)
+            return paste(out, product(x_parts, q, start, size), row, start)
 
         return in_pieces(fill_tile, out, width, tiling.size, VECTOR)
 
@@ -191,7 +195,7 @@ def _blocks(q: QuantizedTensor, start: Index, count: int, decode: Decode) -> jax
 
 
 def _inner(tile: jax.Array, x: jax.Array, tiling: Tiling) -> jax.Array:
-    if len(x) > 32 or len(tile) % 2:
+    if len(x) > _FEW_ROWS or len(tile) % 2:
         return multiply(jnp.inner, tile, x, tiling)
     # As a batch of two, each thread reads the half that it wrote.
     halves = tile.reshape(2, -1, tile.shape[1])
