@@ -13,7 +13,7 @@ from results import Comparison, Results
 # Mid tones on no background, which read on light and dark pages alike.
 _INK = "#7d8590"
 _COLORS = ["#3987e5", "#e0712c", "#1fa37a", "#d6538f", "#9a77e0", "#b8930f", "#22a5c4"]
-_STYLE = {
+STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "jaxq",
     "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
@@ -90,7 +90,7 @@ def draw(results: Results, path: Path) -> None:
     others = [c for c in results.comparisons if c.case not in int4 and c.rows == 1]
     if not panels and not others:
         raise SystemExit("Nothing to chart: it needs int4 with a peer, or another format at 1 row")
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         height = bool(panels) + bool(others)
         figure = Figure((9, 0.2 + 3 * height), layout="constrained")
         parts = figure.subfigures(height, squeeze=False, facecolor="none")[:, 0]

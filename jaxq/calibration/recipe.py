@@ -27,6 +27,8 @@ DEFAULT = ("hadamard", "gptq")
 # Far more than stability needs. It costs little on inputs like the calibration's, and keeps the
 # gain on unlike ones, where the inputs are correlated in other ways.
 _DAMPING = 0.3
+# For the same reason, a layer makes up for only this share of the errors before it.
+_CORRECTED_SHARE = 0.6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +65,10 @@ class Recipe:
         arrangement, hessian, drift = seen
         weight, hessian = layer.astype(jnp.float32), hessians.damped(hessian, _DAMPING)
         if drift is not None:
-            weight = arrangement.undo(hessians.corrected(arrangement.apply(weight), hessian, drift))
+            matrices = hessians.corrected(
+                arrangement.apply(weight), hessian, _CORRECTED_SHARE * drift
+            )
+            weight = arrangement.undo(matrices)
         algorithm: Algorithm = functools.partial(algorithms.importance, arrangement=arrangement)
         if "gptq" in self.methods:
             algorithm = functools.partial(algorithms.gptq, arrangement=arrangement, damping=0)
