@@ -76,6 +76,25 @@ def small_codes(words: Array, bits: int, length: int) -> Array:
     return np.asarray(unpack(np.ascontiguousarray(words).view(np.uint8), f"uint{bits}", length))
 
 
+def from_fields(
+    fields: jax.Array, plan: Plan, given: tuple[Any, ...], above: tuple[Any, Any]
+) -> tuple[QuantizedTensor, jax.Array]:
+    """Under `jit`, the tensor and whether it is all numbers.
+
+    Args:
+        given: The scale, the zero point and the offset.
+        above: The scale and the offset of any second level.
+    """
+    words, valid = to_words(fields, plan.layout)
+    grid, super_grid = Grid(*given_grid(fields.shape, plan, *given)), None
+    if plan.two_level:
+        scale, offset = given_super_grid(fields.shape, plan, *above)
+        super_grid = Grid(scale, None, offset)
+    usable = jnp.ones([1] * fields.ndim, bool)
+    q, finite = assemble(words, grid, super_grid, usable, plan, np.dtype(np.float32))
+    return q, finite & valid
+
+
 def to_words(fields: jax.Array, layout: Layout) -> tuple[jax.Array, Any]:
     """Pack fields that lie in the tensor's orientation, and say whether each is a number."""
     format = layout.format
@@ -126,15 +145,8 @@ def _from_packed(
 ) -> tuple[QuantizedTensor, jax.Array]:
     layout = plan.layout
     fields = unpack(data, layout.format.bits, shape)
-    if order is not None:
-        fields = jax.lax.optimization_barrier(fields.astype(jnp.uint8))
-        fields = fields.take(order, layout.tensor_axis, mode="clip").astype(jnp.int32)
-    words, valid = to_words(fields, layout)
-    grid, super_grid = Grid(*given_grid(shape, plan, *given)), None
-    if plan.two_level:
-        super_grid = Grid(given_super_grid(shape, plan, super_scale, None)[0], None, None)
-    usable = jnp.ones([1] * len(shape), bool)
-    q, finite = assemble(words, grid, super_grid, usable, plan, np.dtype(np.float32))
-    if order is not None:
-        q = dataclasses.replace(q, basis=Basis(layout.length, order[:, None]))
-    return q, finite & valid
+    if order is None:
+        return from_fields(fields, plan, given, (super_scale, None))
+    fields = fields.take(order, layout.tensor_axis, mode="clip")
+    q, usable = from_fields(fields, plan, given, (super_scale, None))
+    return dataclasses.replace(q, basis=Basis(layout.length, order[:, None])), usable
