@@ -15,6 +15,7 @@ from jaxq.packing import pack, unpack
 from jaxq.quantization.assembly import from_codes
 from jaxq.quantization.fake import fake_quantize
 from jaxq.quantization.from_floats import quantize
+from jaxq.slicing import dynamic_slice, dynamic_update_slice
 from jaxq.tensor import QuantizedTensor, dequantize
 from jaxq.tracing.wrapping import conv_general_dilated, dot_general, einsum, ragged_dot, wrap
 
@@ -31,6 +32,8 @@ __all__ = [
     "dequantize",
     "dot",
     "dot_general",
+    "dynamic_slice",
+    "dynamic_update_slice",
     "einsum",
     "encode",
     "export",
