@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxq.export.exact import checked_items
 from jaxq.export.ggml_blocks import block_type, to_blocks
 from jaxq.extras import require
-from jaxq.files.problems import check_scales
 from jaxq.files.writing import replacing
 from jaxq.paths import naming
 from jaxq.tensor import QuantizedTensor
@@ -43,8 +42,6 @@ def to_gguf(
     gguf, target = require("gguf", "files"), Path(path).expanduser()
     if target.is_dir() or not target.parent.is_dir():
         raise OSError(f"cannot write to {target}; name a file in a folder that exists")
-    if not isinstance(tensors, Mapping):
-        raise TypeError(f"tensors is a {type(tensors).__name__}; pass a dict from names to tensors")
     defaults = {"general.architecture": "unknown", "general.quantization_version": 2}
     fields = defaults | dict(metadata or {})
     writer = gguf.GGUFWriter(None, fields.pop("general.architecture"))
@@ -52,8 +49,8 @@ def to_gguf(
         with naming(f"metadata {key!r}"):
             _add_field(gguf, writer, key, value)
     kinds = {}
-    for name, tensor in tensors.items():
-        with naming(f"tensor {name!r}"):
+    for name, tensor in checked_items(tensors):
+        with naming(name):
             kinds[name] = _type_of(name, tensor)
         kind = gguf.GGMLQuantizationType[kinds[name]]
         length, size = gguf.GGML_QUANT_SIZES[kind]
@@ -73,14 +70,11 @@ def to_gguf(
 
 
 def _type_of(name: str, tensor: Any) -> str:
-    if not isinstance(tensor, QuantizedTensor | jax.Array | np.ndarray):
-        raise TypeError(f"it is a {type(tensor).__name__}; pass a flat dict of tensors and arrays")
-    if not isinstance(name, str) or len(name.encode()) > _LONGEST_NAME:
-        raise ValueError(f"GGUF names are strings of up to {_LONGEST_NAME} bytes; rename it")
+    if len(name.encode()) > _LONGEST_NAME:
+        raise ValueError(f"GGUF names have up to {_LONGEST_NAME} bytes; rename it")
     if not 1 <= tensor.ndim <= _MOST_AXES:
         raise ValueError(f"it has {tensor.ndim} axes, and GGUF 1 to {_MOST_AXES}; reshape it")
     if isinstance(tensor, QuantizedTensor):
-        check_scales(tensor)
         return block_type(tensor)
     if tensor.dtype.name not in _PLAIN_TYPES:
         raise TypeError(f"GGUF has no {tensor.dtype}; cast it to one of {', '.join(_PLAIN_TYPES)}")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxq.files.folders import CONFIG_FILE
 from jaxq.files.progress import progress
 from jaxq.files.tensors import Tensors
-from jaxq.llm.config import CONFIG_FILE
 from jaxq.llm.matrices import Stored
 from jaxq.tensor import QuantizedTensor
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxq.files.folders import read_json
+from jaxq.files.folders import CONFIG_FILE, read_json
 
-CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 
 Fields = dict[str, Any]

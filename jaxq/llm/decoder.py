@@ -1,8 +1,4 @@
-"""The Llama forward pass over a KV cache, in float32 activations.
-
-`forward` works both ways: called directly it compiles one layer and runs it for each layer, which
-suits prompts; under `jit` it becomes one program, which suits the token-by-token loop.
-"""
+"""The forward pass, in float32 activations. Each layer is one call of one jitted function."""
 
 import dataclasses
 import functools
@@ -12,8 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 import jaxq
+from jaxq.llm.attention import attend, attend_directly, full_precision
+from jaxq.llm.cache import LayerCache, Storage, write
 from jaxq.llm.config import Config
 from jaxq.llm.matrices import Matrix, Projection
 from jaxq.llm.weights import Layer, Weights
@@ -21,15 +20,7 @@ from jaxq.llm.weights import Layer, Weights
 Activations: TypeAlias = Literal["int8"] | None
 
 
-class LayerCache(NamedTuple):
-    keys: jax.Array  # [kv_heads, head_width, slots]: the dot then has nothing to transpose.
-    values: jax.Array  # [kv_heads, slots, head_width]
-
-
-Cache: TypeAlias = list[LayerCache]
-
-
-class _Positions(NamedTuple):
+class Positions(NamedTuple):
     """What all layers need to know about where the T tokens stand."""
 
     start: jax.Array
@@ -43,28 +34,25 @@ class Decoder:
 
     config: Config
     activations: Activations
-
-    def empty_cache(self, slots: int) -> Cache:
-        heads, width = self.config.kv_heads, self.config.head_width
-        zeros = functools.partial(jnp.zeros, dtype=jnp.float32)
-        return [
-            LayerCache(zeros((heads, width, slots)), zeros((heads, slots, width)))
-            for _ in range(self.config.layers)
-        ]
+    storage: Storage
 
     def forward(
-        self, weights: Weights, cache: Cache, tokens: jax.Array, start: jax.Array | int
-    ) -> tuple[jax.Array, Cache]:
-        """Hidden states [T, width] of the tokens at `start`, `start + 1`, ..., and the new cache.
+        self,
+        weights: Weights,
+        tokens: ArrayLike,
+        cache: list[LayerCache] | None = None,
+        start: int = 0,
+    ) -> jax.Array:
+        """Hidden states [T, width] of the tokens at `start`, `start + 1`, ...
 
-        The cache must have `start + T` slots or more. It is donated: use only the returned one.
+        The list `cache` is updated. Without one, the tokens are a whole sequence.
         """
-        hidden, positions = self._embed(weights.embedding, tokens, start)
-        updated = []
-        for layer, layer_cache in zip(weights.layers, cache, strict=True):
-            hidden, layer_cache = self._layer(layer, layer_cache, hidden, positions)
-            updated.append(layer_cache)
-        return hidden, updated
+        hidden, positions = self.embed(weights.embedding, tokens, start)
+        for index, layer in enumerate(weights.layers):
+            hidden, updated = self.layer(layer, cache[index] if cache else None, hidden, positions)
+            if cache:
+                cache[index] = updated
+        return hidden
 
     @functools.partial(jax.jit, static_argnums=0)
     def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
@@ -72,20 +60,20 @@ class Decoder:
         return self._project(self._normalize(hidden, weights.final_norm), head)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _embed(
+    def embed(
         self, embedding: Matrix, tokens: jax.Array, start: jax.Array
-    ) -> tuple[jax.Array, _Positions]:
+    ) -> tuple[jax.Array, Positions]:
         half = self.config.head_width // 2
         frequencies = self.config.rope_theta ** (-np.arange(half) / half)
         frequencies = (frequencies / (self.config.rope_factors or 1)).astype(np.float32)
         angles = (start + jnp.arange(len(tokens)))[:, None, None] * frequencies
         sin = jnp.sin(angles) * np.array([[-1], [1]], np.float32)
-        return embedding[tokens], _Positions(start, jnp.cos(angles), sin)
+        return embedding[tokens].astype(jnp.float32), Positions(start, jnp.cos(angles), sin)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
-    def _layer(
-        self, layer: Layer, cache: LayerCache, hidden: jax.Array, positions: _Positions
-    ) -> tuple[jax.Array, LayerCache]:
+    def layer(
+        self, layer: Layer, cache: LayerCache | None, hidden: jax.Array, positions: Positions
+    ) -> tuple[jax.Array, LayerCache | None]:
         joined = self._project(self._normalize(hidden, layer.attention_norm), layer.query_key_value)
         if layer.attention_bias is not None:
             joined += layer.attention_bias
@@ -97,28 +85,22 @@ class Decoder:
         return hidden + self._project(jax.nn.silu(gate) * up, layer.down), cache
 
     def _attend(
-        self, layer: Layer, query_key_value: jax.Array, cache: LayerCache, positions: _Positions
-    ) -> tuple[jax.Array, LayerCache]:
+        self, layer: Layer, joined: jax.Array, cache: LayerCache | None, positions: Positions
+    ) -> tuple[jax.Array, LayerCache | None]:
         heads, kv_heads, width = self.config.heads, self.config.kv_heads, self.config.head_width
-        count, slots = len(query_key_value), cache.values.shape[1]
-        by_head = query_key_value.reshape(count, -1, width).swapaxes(0, 1)
+        count, window = len(joined), self.config.window
+        by_head = joined.reshape(count, -1, width).swapaxes(0, 1)
         queries, keys, values = jnp.split(by_head, [heads, heads + kv_heads])
         if layer.query_norm is not None and layer.key_norm is not None:
             queries = self._normalize(queries, layer.query_norm)
             keys = self._normalize(keys, layer.key_norm)
-        cache = LayerCache(
-            _write(cache.keys, _rotate(keys, positions).mT, positions.start, 2),
-            _write(cache.values, values, positions.start, 1),
-        )
-
-        # The heads that share a key become rows of one dot, so the cache is never repeated.
-        queries = (_rotate(queries, positions) * width**-0.5).reshape(kv_heads, -1, width)
-        scores = jnp.einsum("hqw,hws->hqs", queries, cache.keys, precision=_full_precision())
-        query_positions = positions.start + jnp.arange(scores.shape[1]) % count
-        ages = query_positions[:, None] - jnp.arange(slots)
-        scores = jnp.where((ages >= 0) & (ages < (self.config.window or slots)), scores, -jnp.inf)
-        shares = jax.nn.softmax(scores)
-        mixed = jnp.einsum("hqs,hsw->hqw", shares, cache.values, precision=_full_precision())
+        queries = (_rotate(queries, positions) * width**-0.5).reshape(kv_heads, -1, count, width)
+        keys = _rotate(keys, positions)
+        if cache is None:
+            mixed = attend_directly(queries, keys, values, window)
+        else:
+            cache = write(cache, keys, values, positions.start)
+            mixed = attend(queries, cache, positions.start, window)
         return mixed.reshape(heads, count, width).swapaxes(0, 1).reshape(count, -1), cache
 
     def _normalize(self, x: jax.Array, gain: jax.Array) -> jax.Array:
@@ -128,24 +110,14 @@ class Decoder:
     def _project(self, x: jax.Array, matrix: Projection) -> jax.Array:
         if isinstance(matrix, tuple):
             return jnp.concatenate([self._project(x, part) for part in matrix], axis=-1)
-        if not isinstance(matrix, jax.Array):
+        if isinstance(matrix, jaxq.QuantizedTensor):
             return jaxq.dot(x, matrix.T, activations=self.activations)
         if len(x) == 1:  # JAX 0.12.2 decodes 1.4 times as fast with the matrix on the left.
-            return jnp.dot(matrix, x[0], precision=_full_precision())[None]
-        return jnp.einsum("ti,oi->to", x, matrix, precision=_full_precision())
+            return jnp.dot(matrix, x[0], precision=full_precision())[None]
+        return jnp.einsum("ti,oi->to", x, matrix, precision=full_precision())
 
 
-def _rotate(x: jax.Array, positions: _Positions) -> jax.Array:
+def _rotate(x: jax.Array, positions: Positions) -> jax.Array:
     """RoPE on [heads, T, head_width]: entry i of a head turns with entry i + head_width / 2."""
     halves = x.reshape(*x.shape[:2], 2, -1)
     return (halves * positions.cos + halves[:, :, ::-1] * positions.sin).reshape(x.shape)
-
-
-def _write(buffer: jax.Array, new: jax.Array, start: jax.Array, axis: int) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(buffer, new, start, axis, allow_negative_indices=False)
-
-
-def _full_precision() -> lax.Precision:
-    # GPUs and TPUs round a dot's operands by default. CPUs do not, and there JAX 0.12.2 runs a
-    # one-row dot at least 4 times slower with HIGHEST.
-    return lax.Precision.DEFAULT if jax.default_backend() == "cpu" else lax.Precision.HIGHEST

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxq
-from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, shard_names
-from jaxq.files.folders import ModelFiles, existing
+from jaxq.files.folders import CONFIG_FILE, ModelFiles, existing
 from jaxq.files.gguf import open_gguf
-from jaxq.files.loading import open_tensors
+from jaxq.files.loading import locate, open_tensors
 from jaxq.files.problems import reading
 from jaxq.formats import FormatLike
+from jaxq.llm.cache import get_storage
 from jaxq.llm.checkpoint import Checkpoint
-from jaxq.llm.config import CONFIG_FILE, GENERATION_FILE, Config, read_config
-from jaxq.llm.decoder import Activations, Decoder
+from jaxq.llm.config import GENERATION_FILE, Config, read_config
+from jaxq.llm.decoder import Activations
 from jaxq.llm.gguf.metadata import to_config
 from jaxq.llm.gguf.tensors import GGUFCheckpoint
 from jaxq.llm.gguf.vocabulary import to_tokenizer
@@ -31,6 +31,7 @@ from jaxq.llm.tokenizer import (
     read_tokenizer,
 )
 from jaxq.llm.weights import read_weights
+from jaxq.paths import naming
 from jaxq.quantization.fitting import Method
 from jaxq.quantization.planning import GroupSize
 
@@ -45,6 +46,7 @@ def load(
     fit: Method = "mse",
     scale_dtype: DTypeLike = jnp.bfloat16,
     activations: Activations = "int8",
+    kv_cache: FormatLike | None = None,
 ) -> Model:
     """Loads a model. Quantized matrices stay as they are, and others are rounded as they are read.
 
@@ -56,6 +58,8 @@ def load(
         scale_dtype: As in `jaxq.quantize`. GGUF has float16 scales.
         activations: "int8" rounds the inputs of quantized matrices, for speed, and None does not.
             A float32 model never rounds them.
+        kv_cache: A float type, or a format such as "int8". By default it is float16 where
+            activations are rounded, and otherwise float32.
     """
     quantize = functools.partial(
         jaxq.quantize, axis=-1, group_size=group_size, fit=fit, scale_dtype=scale_dtype
@@ -68,6 +72,8 @@ def load(
 
     if activations not in ("int8", None):
         raise ValueError(f"activations is {activations!r}; use 'int8' or None")
+    with naming("kv_cache"):
+        storage = None if kv_cache is None else get_storage(kv_cache)
     if format is not None:
         # A dry run reports a bad format or group size before anything is downloaded.
         jax.eval_shape(lambda: quantize(jnp.ones((256, 256), jnp.float32), format))
@@ -81,7 +87,7 @@ def load(
             f"every matrix of {source} is quantized already, and would lose more if rounded again; "
             "leave format out, or load the float model"
         )
-    return Model(Decoder(config, activations), weights, tokenizer)
+    return Model(config, weights, tokenizer, activations, storage)
 
 
 def _is_gguf(source: Source) -> bool:
@@ -99,8 +105,10 @@ def _open_gguf(source: Source) -> tuple[Config, Tokenizer | None, Checkpoint]:
 
 def _open_folder(source: Source) -> tuple[Config, Tokenizer | None, Checkpoint]:
     files = ModelFiles(source)
-    files.fetch(CONFIG_FILE, GENERATION_FILE, SINGLE_FILE + INDEX_SUFFIX)
+    files.fetch(CONFIG_FILE, GENERATION_FILE)
     config = read_config(files.folder)  # Refuses an unsupported model before the large download.
-    small_files = TOKENIZER_FILE, SETTINGS_FILE, TEMPLATE_FILE, "quantize_config.json"
-    files.fetch(*small_files, *shard_names(files.folder / SINGLE_FILE))
-    return config, read_tokenizer(files.folder), Checkpoint(open_tensors(files.folder))
+    files.fetch(TOKENIZER_FILE, SETTINGS_FILE, TEMPLATE_FILE)
+    tokenizer, weights = read_tokenizer(files.folder), locate(source)
+    if weights.parent != files.folder:
+        raise OSError(f"{source} changed on the hub during the download; load it again")
+    return config, tokenizer, Checkpoint(open_tensors(weights))

@@ -11,15 +11,15 @@ import numpy as np
 
 import jaxq
 from jaxq.files.container import SINGLE_FILE
-from jaxq.files.folders import read_json
+from jaxq.files.folders import CONFIG_FILE, read_json
 from jaxq.files.staging import replacing_files
-from jaxq.llm.config import CONFIG_FILE, GENERATION_FILE, Config, Fields
+from jaxq.llm.config import GENERATION_FILE, Config, Fields
 from jaxq.llm.gguf.metadata import from_config
 from jaxq.llm.gguf.tensors import gguf_name, reordered
 from jaxq.llm.gguf.vocabulary import from_tokenizer
 from jaxq.llm.matrices import Stored
 from jaxq.llm.tokenizer import SETTINGS_FILE, TEMPLATE_FILE, TOKENIZER_FILE, Tokenizer
-from jaxq.llm.weights import HEAD, Weights, named_tensors
+from jaxq.llm.weights import EMBEDDING, HEAD, Weights, named_tensors
 
 Target = str | os.PathLike[str]
 
@@ -53,6 +53,18 @@ def save_folder(
         tensors = _narrowed(named_tensors(weights, config))
         jaxq.save(draft / SINGLE_FILE, tensors)
         _write_documents(draft, _config_files(config, tensors), tokenizer)
+
+
+def save_compressed_tensors(
+    folder: Target, weights: Weights, config: Config, tokenizer: Tokenizer | None
+) -> None:
+    with replacing_files(check_target(folder), _MODEL_FILES) as draft:
+        tensors = named_tensors(weights, config)
+        if isinstance(embedding := tensors[EMBEDDING], jaxq.QuantizedTensor):
+            tensors[EMBEDDING] = jaxq.dequantize(embedding)  # transformers loads no packed one.
+        files = _config_files(config, tensors)
+        jaxq.export.to_compressed_tensors(draft, _narrowed(tensors), config=files.pop(CONFIG_FILE))
+        _write_documents(draft, files, tokenizer)
 
 
 def save_gguf(path: Target, weights: Weights, config: Config, tokenizer: Tokenizer | None) -> None:

@@ -1,7 +1,7 @@
 """Text to token ids and back, with either the 0.x or the 1.x API of `tokenizers`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from jaxq.extras import require
@@ -38,6 +38,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """By default with the tokens that the tokenizer adds, such as a beginning of sequence."""
+        text.encode()  # For bytes that were not UTF-8, `tokenizers` would not name the cause.
         return list(self._codec.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, tokens: Sequence[int], *, after: Sequence[int] = ()) -> str:
@@ -48,6 +49,18 @@ class Tokenizer:
         if whole.startswith(before):
             return whole[len(before) :]
         return str(self._codec.decode(list(tokens)))  # The two share a character's bytes.
+
+    def pieces(self, tokens: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
+        """`decode` as the tokens come. The bytes of a character wait until it is whole."""
+        before, waiting = list(after), []
+        for token in tokens:
+            waiting.append(token)
+            text = self.decode(waiting, after=before)
+            if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield text
+                before, waiting = waiting, []
+        if text := self.decode(waiting, after=before):
+            yield text
 
     def special_token(self, role: str) -> str | None:
         """The text of the token for a role such as "bos", if the settings name one."""

@@ -71,7 +71,7 @@ def test_a_tensor_takes_the_smallest_type_that_is_exact(tmp_path, name, format, 
 )
 def test_refusal_names_what_would_fit_and_keeps_the_file(tmp_path, make, cause):
     (path := tmp_path / "m.gguf").write_bytes(b"earlier")
-    with pytest.raises(ValueError, match=rf"'w'.*{cause}.*'int4' \(Q4_0\)"):
+    with pytest.raises(ValueError, match=rf"w: .*{cause}.*'int4' \(Q4_0\)"):
         to_gguf(path, {"w": make()})
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
 
@@ -105,9 +105,9 @@ def test_arrays_and_metadata(tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "metadata", "message"),
     [
-        ({"w": {"inner": W}}, None, "'w': it is a dict"),
+        ({"w": {"inner": W}}, None, "w: it is a dict"),
         ({"w" * 64: W}, None, "up to 63 bytes"),
-        ({"w": W.astype(np.uint8)}, None, "'w': GGUF has no uint8"),
+        ({"w": W.astype(np.uint8)}, None, "w: GGUF has no uint8"),
         ({}, {"key": None}, "'key': pass a string"),
         ({}, {"key": []}, "'key': pass a string"),
         ({}, {"key": [1, "a"]}, "'key': pass a string"),

@@ -22,6 +22,19 @@ CONFIG = {
     "rope_theta": 500.0,
     "tie_word_embeddings": False,
 }
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama3": {"rope_scaling": LLAMA_3, "tie_word_embeddings": True},
+    "mistral": {"model_type": "mistral", "sliding_window": 5, "num_key_value_heads": 4},
+    "qwen2": {"model_type": "qwen2", "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "qwen3": {"model_type": "qwen3", "num_key_value_heads": 1, "head_dim": 24},
+}
 # As in SentencePiece, a word carries its leading space, and decoding drops the first one.
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 TOKENIZER = {
@@ -101,11 +114,25 @@ def random_tensors(config):
     return tensors
 
 
+def scaled_frequency(frequency, scaling):
+    """Llama 3 slows the low frequencies, keeps the high ones, and blends those between."""
+    if scaling["rope_type"] == "linear":
+        return frequency / scaling["factor"]
+    turns = scaling["original_max_position_embeddings"] * frequency / (2 * np.pi)
+    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    kept = min(max((turns - low) / (high - low), 0), 1)
+    return kept * frequency + (1 - kept) * frequency / scaling["factor"]
+
+
 def reference_logits(config, tensors, tokens):
     """The whole sequence at once, head by head, with no cache and RoPE as complex numbers."""
     size, count = config["head_dim"], len(tokens)
     heads_per_key = config["num_attention_heads"] // config["num_key_value_heads"]
     frequencies = config["rope_theta"] ** (-np.arange(0, size, 2) / size)
+    if scaling := config.get("rope_scaling"):
+        frequencies = np.array([scaled_frequency(each, scaling) for each in frequencies])
+    ages = np.subtract.outer(np.arange(count), np.arange(count))
+    visible = (ages >= 0) & (ages < config.get("sliding_window", count))
     turns = np.exp(1j * np.outer(np.arange(count), frequencies))
 
     def weight(name):
@@ -115,7 +142,9 @@ def reference_logits(config, tensors, tokens):
         return weight(name) * x / np.sqrt((x**2).mean(1, keepdims=True) + config["rms_norm_eps"])
 
     def heads(x, name):
-        return np.split(x @ weight(name).T, len(weight(name)) // size, axis=1)
+        joined = x @ weight(name).T + tensors.get(f"{name}.bias", 0)
+        each, gain = np.split(joined, len(weight(name)) // size, axis=1), name[:-4] + "norm"
+        return [norm(head, gain) for head in each] if f"{gain}.weight" in tensors else each
 
     def rotated(head):
         return (head[:, : size // 2] + 1j * head[:, size // 2 :]) * turns
@@ -128,7 +157,7 @@ def reference_logits(config, tensors, tokens):
         outputs = []
         for head, query in enumerate(queries):
             key, value = keys[head // heads_per_key], values[head // heads_per_key]
-            shares = np.tril(np.exp((rotated(query) @ rotated(key).conj().T).real / size**0.5))
+            shares = visible * np.exp((rotated(query) @ rotated(key).conj().T).real / size**0.5)
             outputs.append(shares @ value / shares.sum(1, keepdims=True))
         x = x + np.hstack(outputs) @ weight(f"{layer}.self_attn.o_proj").T
         normed = norm(x, f"{layer}.post_attention_layernorm")
@@ -146,3 +175,9 @@ def make_llama(tmp_path):
 @pytest.fixture
 def llama(make_llama):
     return make_llama()
+
+
+@pytest.fixture(params=FAMILIES)
+def relative(request, make_llama):
+    """A model of each architecture that differs from plain Llama."""
+    return make_llama(architectures=None, **FAMILIES[request.param])

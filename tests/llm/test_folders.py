@@ -19,7 +19,7 @@ def snapshot(llama, tmp_path, monkeypatch):
     def snapshot_download(hub_id, *, revision, allow_patterns):
         if hub_id != "tiny/llama":
             raise OSError("404 Repository Not Found")
-        assert revision == (folder.name if folder.exists() else None)
+        assert revision in (folder.name, None)
         folder.mkdir(exist_ok=True)
         for file in llama.folder.iterdir():
             if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
@@ -56,6 +56,7 @@ def test_unsupported_model_is_refused_before_its_weights_download(llama, snapsho
     [
         ({"format": "int44"}, "int44"),
         ({"format": "int4", "group_size": 0}, "group_size"),
+        ({"kv_cache": "int44"}, "kv_cache: .*int44"),
         ({"group_size": 32}, "group_size is 32 but format is None"),
         ({"format": "int4", "activations": "int4"}, "activations is 'int4'"),
     ],

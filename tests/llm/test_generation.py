@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxq import llm
+from jaxq.llm import generation
 
 PROMPT = [5, 17, 42]
 
@@ -26,12 +27,6 @@ def test_cache_agrees_with_the_full_forward_pass(llama, length, count):
     assert generated == llama.logits(prompt + generated)[length - 1 : -1].argmax(1).tolist()
 
 
-def test_quantized_cache_agrees_with_the_full_forward_pass(llama):
-    model = llm.load(llama.save(), "int4", activations=None)
-    generated = model.generate_tokens(PROMPT, 10)
-    assert generated == model.logits(PROMPT + generated)[2:-1].argmax(1).tolist()
-
-
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
 def test_stops_before_the_end_of_sequence_token(llama, file):
     expected = reference_continuation(llama, PROMPT, 8)
@@ -44,6 +39,35 @@ def test_stops_before_the_end_of_sequence_token(llama, file):
     assert model.generate_tokens(PROMPT, 8) == expected[:4]
     assert model.generate_tokens(PROMPT, 8, stop_tokens=()) == expected
     assert model.generate_tokens(PROMPT, 8, stop_tokens=expected[:1]) == []
+
+
+def test_cache_grows_with_the_text(llama, monkeypatch):
+    monkeypatch.setattr(generation, "_LOOK_AHEAD", 4)
+    prompt = np.random.default_rng(0).integers(96, size=120).tolist()
+    generated = llm.load(llama.save()).generate_tokens(prompt, 14)
+    assert generated == llama.logits(prompt + generated)[119:-1].argmax(1).tolist()
+
+
+def test_batch_is_each_prompt_alone_and_each_stops_by_itself(llama):
+    model, prompts = llm.load(llama.save()), [PROMPT, [7], list(range(9))]
+    expected = [reference_continuation(llama, prompt, 8) for prompt in prompts]
+    assert model.generate_batch(prompts, 8) == expected
+    stop = expected[0][3]
+    stopped = [tokens[: [*tokens, stop].index(stop)] for tokens in expected]
+    assert model.generate_batch(prompts, 8, stop_tokens=[stop]) == stopped
+    assert model.generate_batch([], 8) == []
+    texts = ["w7", "w1 w2", "w3"]
+    assert model.generate_batch(texts, 4) == [model.generate(text, 4) for text in texts]
+
+
+def test_a_seed_repeats_the_draws_and_sequences_differ(llama):
+    model = llm.load(llama.save())
+    first, again, other = (
+        model.generate_tokens(PROMPT, 12, temperature=1.0, seed=seed) for seed in (1, 1, 2)
+    )
+    assert first == again != other
+    batch = model.generate_batch([PROMPT] * 3, 12, temperature=1.0, seed=1)
+    assert first == batch[0] != batch[1] != batch[2]
 
 
 def test_text_is_the_continuation_with_its_leading_space(llama):

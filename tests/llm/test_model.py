@@ -63,6 +63,15 @@ def test_bad_arguments_to_generate(model, prompt, max_tokens, error, message):
         model.generate(prompt, max_tokens)
 
 
+@pytest.mark.parametrize(
+    "option",
+    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": 0}, {"top_p": 0}, {"seed": -1}],
+)
+def test_bad_sampling_is_refused_before_the_stream_is_read(model, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} is"):
+        model.stream("w1", **option)
+
+
 def test_stop_tokens_must_be_ids(model):
     with pytest.raises(TypeError, match="stop_tokens has dtype"):
         model.generate_tokens([1], stop_tokens=["w2"])

@@ -1,5 +1,6 @@
 """SmolLM2-135M-Instruct, downloaded from the hub (270 MB)."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ pytestmark = pytest.mark.real_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is"
+CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 # Both sides sum in float32, in different orders, over 30 layers; logits of up to 46 differ by 2e-4.
 LOGIT_TOLERANCE = 1e-3
 
@@ -33,10 +35,53 @@ def test_float32_matches_transformers():
     assert PROMPT + model.generate(PROMPT) == tokenizer.decode(generated, skip_special_tokens=True)
 
 
+def test_architectures_match_transformers(relative):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(relative.save())
+    tokens = np.random.default_rng(0).integers(96, size=100)
+    with torch.no_grad():
+        expected = reference(torch.tensor(tokens[None])).logits[0].numpy()
+    reference.save_pretrained(relative.folder)  # With the config as transformers writes it.
+    np.testing.assert_allclose(llm.load(relative.folder).logits(tokens), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("format", "most"), [("float8_e4m3fn", 0.05), ("int4", 1.0)])
+def test_quantized_cache_stays_near_float32(format, most):
+    exact, model = llm.load(MODEL), llm.load(MODEL, kv_cache=format)
+    tokens = exact.tokenizer.encode(jaxq.quantize.__doc__)[:64]
+    base, own = (jax.nn.log_softmax(each.logits(tokens)) for each in (exact, model))
+    assert 0 < (np.exp(base) * (base - own)).sum(1).mean() < most
+
+
+def test_chat_prompt_matches_transformers():
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(MODEL)
+    expected = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
+    assert llm.load(MODEL).encode(CHAT) == expected
+
+
+def test_llama_cpp_and_jaxq_run_each_other_s_files(tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    ours, theirs = tmp_path / "float.gguf", tmp_path / "Q4_K_M.gguf"
+    llm.load(MODEL).to_gguf(ours)
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
+    assert llama_cpp.llama_model_quantize(bytes(ours), bytes(theirs), options) == 0
+    llm.load(theirs).to_gguf(ours)
+
+    model, reference = llm.load(theirs), llama_cpp.Llama(str(ours), logits_all=True, verbose=False)
+    text = jaxq.quantize.__doc__[:400]
+    tokens = model.tokenizer.encode(text)
+    assert reference.tokenize(text.encode()) == tokens
+    reference.eval(tokens)
+    own, other = map(jax.nn.log_softmax, (model.logits(tokens), reference.scores[: len(tokens)]))
+    # Each rounds activations in its own way. Rounding the weights alone costs 0.05.
+    assert (np.exp(other) * (other - own)).sum(1).mean() < 0.01
+
+
 def test_int4_knows_the_capital_of_france():
     # Asked in the model's chat format. After the bare PROMPT even float32 gives Paris only 47%.
-    chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-    assert "Paris" in llm.load(MODEL, format="int4").generate(chat)
+    assert "Paris" in llm.load(MODEL, format="int4").generate(CHAT)
 
 
 @pytest.mark.parametrize("format", ["int4", "int8"])

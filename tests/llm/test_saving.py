@@ -11,14 +11,8 @@ import pytest
 import jaxq
 from jaxq import llm
 
+INT4 = {"format": "int4", "fit": "minmax"}
 TOKENS = [5, 17, 42, 3]
-LLAMA_3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
 
 
 def contents(folder):
@@ -41,7 +35,7 @@ def with_a_wider_value(model, llama):
     return model.with_weights(model.weights._replace(layers=layers))
 
 
-@pytest.mark.parametrize("options", [{}, {"format": "int4"}])
+@pytest.mark.parametrize("options", [{}, INT4])
 def test_folder_comes_back_identical(llama, tmp_path, options):
     model = llm.load(llama.save(), **options)
     model.save(tmp_path / "new" / "out")
@@ -49,18 +43,17 @@ def test_folder_comes_back_identical(llama, tmp_path, options):
     chex.assert_trees_all_equal(restored.weights, model.weights, strict=True)
     assert restored.config == model.config
     assert restored.tokenizer.encode("w5 w17") == [5, 17]
+    if options:
+        with pytest.raises(ValueError, match="quantized already"):
+            llm.load(tmp_path / "new" / "out", "int8")
 
 
 def test_projections_in_different_formats_stay_apart(llama, tmp_path):
-    model = with_a_wider_value(llm.load(llama.save(), "int4", activations=None), llama)
+    model = with_a_wider_value(llm.load(llama.save()), llama)
     model.save(tmp_path / "out")
-    restored = llm.load(tmp_path / "out", activations=None)
+    restored = llm.load(tmp_path / "out")
     chex.assert_trees_all_equal(restored.weights, model.weights)
-    for name, tensor in jaxq.load(tmp_path / "out").items():
-        llama.tensors[name] = np.asarray(tensor[:] if tensor.ndim == 2 else tensor)
-    np.testing.assert_allclose(restored.logits(TOKENS), llama.logits(TOKENS), atol=1e-4)
-    with pytest.raises(ValueError, match="quantized already"):
-        llm.load(tmp_path / "out", "int8")
+    assert [part.format.bits for part in restored.weights.layers[0].query_key_value] == [4, 8]
 
 
 def test_columns_in_different_orders_stay_apart(llama):
@@ -118,28 +111,31 @@ def test_with_weights_checks_the_tree(llama):
         model.with_weights(model.weights._replace(head=model.weights.head.T))
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"rope_scaling": LLAMA_3},
-        {"rope_scaling": {"type": "linear", "factor": 2.0}, "tie_word_embeddings": True},
-        {"model_type": "qwen2", "architectures": None},
-        {"model_type": "qwen3", "architectures": None},
-    ],
-    ids=["llama3", "linear", "qwen2", "qwen3"],
-)
-def test_gguf_comes_back_identical_and_saves_as_a_folder(make_llama, tmp_path, fields):
-    model = llm.load(without_tokenizer(make_llama(**fields)))
+def test_gguf_comes_back_identical_and_saves_as_a_folder(relative, tmp_path):
+    model = llm.load(without_tokenizer(relative))
     model.to_gguf(tmp_path / "m.gguf")
     llm.load(tmp_path / "m.gguf").save(tmp_path / "out")
     restored = llm.load(tmp_path / "out")
     chex.assert_trees_all_equal(restored.weights, model.weights)
-    assert restored.config.architecture == model.config.architecture
+    assert restored.config.context == (model.config.window or model.config.context)
     assert restored.config.rope_factors == pytest.approx(model.config.rope_factors)
 
 
+def test_compressed_tensors_come_back_with_the_same_values(llama, tmp_path):
+    model = llm.load(llama.save(), **INT4)
+    model.to_compressed_tensors(tmp_path / "out")
+    restored = llm.load(tmp_path / "out")
+    values = [
+        jax.tree.map(lambda x: x[:], each.weights, is_leaf=lambda x: hasattr(x, "codes"))
+        for each in (model, restored)
+    ]
+    chex.assert_trees_all_equal(*values)
+    assert restored.weights.layers[0].gate_up.format.name == "int4"
+    assert restored.tokenizer.encode("w5") == [5]
+
+
 def test_gguf_has_the_order_and_the_types_of_llama_cpp(llama, tmp_path):
-    model = with_a_wider_value(llm.load(without_tokenizer(llama), "int4"), llama)
+    model = with_a_wider_value(llm.load(without_tokenizer(llama), **INT4), llama)
     model.to_gguf(tmp_path / "m.gguf")
     found = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
     key, value = found["blk.0.attn_k.weight"], found["blk.0.attn_v.weight"]

@@ -5,6 +5,7 @@ import string
 import pytest
 
 from jaxq import llm
+from jaxq.llm.tokenizer import Tokenizer
 
 TEXTS = ["the cat sat 123", " the  the\n", "at<s>the cat</s>", "café"]
 PAIRS = [["t", "h"], ["a", "t"], ["th", "e"], ["_", "the"], ["c", "at"], ["1", "2"], ["_", "cat"]]
@@ -72,6 +73,15 @@ def test_gguf_keeps_the_tokens_the_template_and_the_stops(make_llama, tmp_path, 
         assert restored.tokenizer.decode(tokens) == model.tokenizer.decode(tokens)
     assert restored.config.stop_tokens == (1, 0)
     assert restored.tokenizer.chat_template == "{{ 1 }}"
+
+
+@pytest.mark.parametrize("fields", [byte_pairs(), sentence_pieces()], ids=["bytes", "pieces"])
+def test_streamed_pieces_are_whole_characters(fields):
+    tokenizer = Tokenizer("made here", fields)
+    before, whole = tokenizer.encode("the"), tokenizer.encode("the cat 日本 é🙂 at")
+    pieces = list(tokenizer.pieces([1, *whole[len(before) :]], after=before))
+    assert "".join(pieces) == " cat 日本 é🙂 at"
+    assert {"日", "本", "🙂"} <= set(pieces)
 
 
 def test_tokenizer_that_llama_cpp_lacks_is_refused(make_llama, tmp_path):

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxq.llm.config import ARCHITECTURES, CONFIG_FILE, Config, Fields, parse_config
+from jaxq.files.folders import CONFIG_FILE
+from jaxq.llm.config import ARCHITECTURES, Config, Fields, parse_config
 from jaxq.llm.gguf.tensors import ROPE_FACTORS, gguf_name
 from jaxq.llm.gguf.vocabulary import stop_tokens
 from jaxq.llm.weights import HEAD
