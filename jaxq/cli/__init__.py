@@ -1,5 +1,6 @@
 """The `jaxq` command. Each subcommand has a file, and a line in `commands`."""
 
+import re
 import sys
 from collections.abc import Sequence
 
@@ -24,5 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def fail(message: str, code: int) -> int:
-    print(f"jaxq: {' '.join(message.split())}", file=sys.stderr)
+    print(f"jaxq: {printable(' '.join(message.split()))}", file=sys.stderr)
     return code
+
+
+def printable(text: str) -> str:
+    """Text from a file or a model must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda char: ascii(char[0])[1:-1], text)

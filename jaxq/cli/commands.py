@@ -1,12 +1,16 @@
 """The group of subcommands."""
 
+import os
+import sys
 from collections.abc import Sequence
 
 import click
 
 from jaxq.cli import fail
+from jaxq.cli.bench import bench
 from jaxq.cli.evaluate import evaluate
 from jaxq.cli.generate import generate
+from jaxq.cli.inspect import inspect
 from jaxq.cli.quantize import quantize
 
 
@@ -17,11 +21,15 @@ def jaxq() -> None:
 
     A MODEL is a Hugging Face hub id, a model's folder or a GGUF file.
     """
+    if not sys.stderr.isatty():  # The hub draws its bars even for files that it has.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 jaxq.add_command(evaluate)
 jaxq.add_command(generate)
 jaxq.add_command(quantize)
+jaxq.add_command(bench)
+jaxq.add_command(inspect)
 
 
 def run(arguments: Sequence[str] | None) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from jaxq.cli import printable
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 
 
@@ -22,8 +24,3 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def printable(text: str) -> str:
-    """A name from a file must not steer the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
