@@ -22,19 +22,18 @@ class Choice(NamedTuple):
     group_size: Any
 
 
+# The bytes and the effect of each way to round.
+Choices = dict[Choice, tuple[int, float]]
+
+
 def first_guess(options: Options, bits: float) -> Options:
     """What a weight is rounded with, to measure its effect."""
     nearest = min(_BITS, key=lambda width: abs(width + 0.4 - bits))
     return {**options, "format": f"int{nearest}", "group_size": options.get("group_size", 32)}
 
 
-def choices(
-    q: QuantizedTensor, effect: float, options: Options, may_regroup: bool
-) -> dict[Choice, tuple[int, float]]:
-    """The bytes and the effect of each way to round a weight that has `effect` when it is `q`.
-
-    An effect goes with the square of the step between codes.
-    """
+def choices(q: QuantizedTensor, effect: float, options: Options, may_regroup: bool) -> Choices:
+    """For a weight that has `effect` when it is `q`. That goes with the square of the step."""
     own, length = q.layout.group_size, q.layout.length
     sizes = [own]
     if may_regroup and isinstance(q.group_size, int) and "scale_format" not in options:
@@ -47,6 +46,16 @@ def choices(
         stored = _bytes(q.shape, frozenset({**options, **choice._asdict()}.items()))
         found[choice] = extra + stored, effect * square / (now or 1) * 4.0 ** (q.format.bits - bits)
     return found
+
+
+def shared(a: Choices, b: Choices) -> Choices:
+    """For two weights that are to be rounded alike."""
+    both = {
+        own: (size + b[own][0], error + b[own][1]) for own, (size, error) in a.items() if own in b
+    }
+    if not both:
+        raise ValueError("together joins weights that have no group size in common; part them")
+    return both
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from jaxq.tensor import is_tensor
 
 DEFAULT_BITS = 4.5
 _CHUNKS = 32
+_PROJECTIONS = ("query_key_value", "attention_out", "gate_up", "down")
 _WRITTEN_AT_ONCE = 16
 _GGUF_FORMATS = ("int4", "uint4", "int5", "uint5", "int8", "iq4_nl")
 
@@ -53,6 +54,8 @@ def quantize(
         batches = chunks.chunks(model, calibration, _CHUNKS, least=2, spread=True)
     if options["bits"] is not None and Recipe.of(method).stores_more:
         options["bits"] -= _repeated_bits(model)
+    # Layers that are alike share their compiled code.
+    options["together"] = [f"layers/*/{name}" for name in _PROJECTIONS]
     weights = jaxq.quantize_model(
         model.apply, model.weights, batches[0], calibration=list(batches), loss="kl", **options
     )

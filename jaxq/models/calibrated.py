@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,10 @@ _TRIAL_BATCHES = 4
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """`bits` for each parameter, to be spent on the weights at `paths`."""
+    """`bits` for each parameter, to spend on the paths in `kinds`. One kind gets one format."""
 
     bits: float
-    paths: Collection[str]
+    kinds: Mapping[str, str]
 
 
 def quantize_calibrated(
@@ -132,16 +132,17 @@ class _Job:
         """`options`, with formats that bring all of `leaves` within the budget."""
         arrays = {path: x for path, x in leaves.items() if hasattr(x, "nbytes")}
         count = sum(x.size for x in arrays.values())
-        free = [path for path in options if path in budget.paths]
+        free = [path for path in options if path in budget.kinds]
         guesses = {path: spending.first_guess(options[path], budget.bits) for path in free}
         tensors = self.rounded({**options, **guesses}, self.batches[:_TRIAL_BATCHES], False)
         fixed = sum(tensors.get(path, x).nbytes for path, x in arrays.items() if path not in free)
         tensors = {path: tensors[path] for path in free}
         measured = effects(self.subject, tensors, self.batches[-_TRIAL_BATCHES:], self.loss)
-        choices = {
-            path: spending.choices(q, measured[path], guesses[path], self.is_whole(path))
-            for path, q in tensors.items()
-        }
+        choices: dict[str, spending.Choices] = {}
+        for path, q in tensors.items():
+            own = spending.choices(q, measured[path], guesses[path], self.is_whole(path))
+            kind = budget.kinds[path]
+            choices[kind] = spending.shared(choices[kind], own) if kind in choices else own
         least = 8 * (fixed + sum(min(own.values())[0] for own in choices.values())) / count
         if budget.bits < least:
             raise ValueError(
@@ -149,10 +150,8 @@ class _Job:
                 f"this model needs {math.ceil(100 * least) / 100}; pass that or more"
             )
         chosen = allocate(choices, budget.bits * count / 8 - fixed)
-        return {
-            **options,
-            **{path: {**options[path], **own._asdict()} for path, own in chosen.items()},
-        }
+        spent = {path: {**options[path], **chosen[budget.kinds[path]]._asdict()} for path in free}
+        return {**options, **spent}
 
     def tuned(self, tensors: dict[str, QuantizedTensor]) -> dict[str, QuantizedTensor]:
         def loss(floats: Any, held: Mixed) -> jax.Array:

@@ -25,6 +25,7 @@ def quantize_model(
     method: str | Sequence[str] | None = None,
     calibration: Iterable[Any] | None = None,
     bits: float | None = None,
+    together: Sequence[str] = (),
     loss: Loss = "mse",
     **options: Any,
 ) -> Any:
@@ -42,6 +43,7 @@ def quantize_model(
         calibration: Batches. Each is the argument that follows `params`, or a tuple of them.
         bits: A budget for the mean bits of all parameters. It picks the format and group size of
             each weight that no rule matches, in the place of `format`.
+        together: Patterns, as in `rules`. Under `bits`, all that one matches get the same format.
         loss: What `bits` and "tune" lower: "mse" of the results, or "kl" if they are logits.
         options: More arguments of `quantize`, such as `group_size`, for every weight.
 
@@ -63,7 +65,9 @@ def quantize_model(
     plan = plan_model(apply, params, *example_args, format=format, rules=rules, **options)
     if calibration is None:
         return plan.quantize(params)
-    ruled = match_rules(rules or {}, flatten_with_paths(params, is_weight)[0])
+    paths = flatten_with_paths(params, is_weight)[0]
+    patterns = [together] if isinstance(together, str) else together
+    ruled, kinds = match_rules(rules or {}, paths), match_rules(dict.fromkeys(patterns), paths)
     free = plan.options.keys() - {plan.ties.get(path, path) for path in ruled}
-    budget = None if bits is None else Budget(bits, free)
+    budget = None if bits is None else Budget(bits, {path: kinds.get(path, path) for path in free})
     return quantize_calibrated(apply, params, example_args, plan, recipe, calibration, budget, loss)

@@ -108,7 +108,8 @@ def test_a_budget_is_kept_and_spent_where_it_counts():
     assert 4.6 < 8 * sum(x.nbytes for x in q.values()) / (3 * 32 * 32) <= 5.0
     assert q["slight"].format.bits == 2
     assert min(q["up"].format.bits, q["down"].format.bits) >= 5
-    assert calibrated(bits=5.0, rules={"slight": "int4"})["slight"].format.bits == 4
+    tied = calibrated(bits=5.0, rules={"up": "int4"}, together=["*"])
+    assert [tied[name].format.bits for name in ("up", "down", "slight")] == [4, 4, 4]
     with pytest.raises(ValueError, match=r"needs 12\.34"):
         calibrated(bits=5.0, rules={"slight": None})
 
