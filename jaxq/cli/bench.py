@@ -1,8 +1,10 @@
 """`jaxq bench`."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +16,7 @@ from jaxq.cli.common import json_option, note, print_json, print_table
 from jaxq.cli.running import load_model, model_options
 
 _COUNT = click.IntRange(1)
+_PEAK = re.compile(r"VmHWM:\s*(\d+) kB")
 
 
 @click.command()
@@ -65,6 +68,10 @@ def bench(
         "weights_megabytes": model.nbytes / 1e6,
         "kv_cache_megabytes": batch * model.cache_nbytes(depth + max_tokens) / 1e6,
     }
+    if (status := Path("/proc/self/status")).exists() and (
+        peak := _PEAK.search(status.read_text())
+    ):
+        figures["peak_megabytes"] = int(peak[1]) * 1024 / 1e6
     if as_json:
         print_json(figures | {"device": jax.devices()[0].device_kind, "jax": jax.__version__})
     else:

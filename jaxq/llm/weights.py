@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxq.checks import to_device
+from jaxq.files.slabs import Slabs
 from jaxq.llm.checkpoint import Checkpoint
 from jaxq.llm.config import Config
 from jaxq.llm.matrices import (
@@ -77,17 +78,19 @@ def read_weights(
     checkpoint: Checkpoint, config: Config, convert: Callable[[jax.Array], Matrix]
 ) -> Weights:
     """Passes each float matrix through `convert` as it is read: the float model is never whole."""
+    slabs = Slabs()
 
     def placed(part: Stored) -> Matrix:
         if isinstance(part, QuantizedTensor):
             return part
-        # Without the wait, float matrices would pile up behind JAX's asynchronous dispatch.
         array = to_device(part)
+        # Without the wait, float matrices would pile up behind JAX's asynchronous dispatch.
         return jax.block_until_ready(convert(array)) if part.ndim == 2 else array
 
     def read(shapes: Shapes) -> Any:
         joined = join_rows([checkpoint.read(name, shape) for name, shape in shapes.items()])
-        return placed(joined[0]) if len(joined) == 1 else tuple(map(placed, joined))
+        parts = slabs.gather(tuple(map(placed, joined)))
+        return parts[0] if len(parts) == 1 else parts
 
     def layer(index: int) -> Layer:
         return Layer(**{field: read(each) for field, each in layer_shapes(config, index).items()})

@@ -1,4 +1,7 @@
+import gc
+
 import chex
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -81,3 +84,20 @@ def test_index_without_a_weight_map(llama):
     llama.write_json(INDEX, {"metadata": {}})
     with pytest.raises(ValueError, match="no weight_map"):
         llm.load(folder)
+
+
+def test_weights_outlive_their_model_and_a_donated_neighbour(llama):
+    weights = llm.load(llama.save()).weights
+    down, norm = weights.layers[0].down, weights.final_norm
+    del weights
+    negated = jax.jit(lambda x: -x, donate_argnums=0)(norm)
+    gc.collect()
+    np.testing.assert_array_equal(negated, -llama.tensors["model.norm.weight"])
+    np.testing.assert_array_equal(down, llama.tensors["model.layers.0.mlp.down_proj.weight"])
+
+
+def test_tensors_that_quantizers_add_are_dropped(llama):
+    plain = llm.load(llama.save())
+    llama.tensors["model.layers.0.mlp.up_proj.bias"] = np.zeros(96, np.float16)
+    llama.tensors["model.layers.0.mlp.up_proj.input_scale"] = np.ones(1, np.float32)
+    chex.assert_trees_all_equal(llm.load(llama.save()).weights, plain.weights)
