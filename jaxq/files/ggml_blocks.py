@@ -1,18 +1,22 @@
-"""ggml's block types, as the arguments of `from_codes`.
+"""ggml's block types, as codes and scales.
 
-A reader gets the fields of some blocks, each `[..., block, byte]`, and gives `[..., block, n]`.
+A reader gets the fields of some blocks, each `[..., block, byte, row]`, and gives
+`[..., block, n, row]`. With the tensor's rows innermost, XLA vectorizes all of it.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.typing import ArrayLike
 
-from jaxq.quantization.assembly import from_codes
+from jaxq.files.packed import from_fields
+from jaxq.packing import regroup
+from jaxq.quantization.planning import make_plan
 from jaxq.tensor import QuantizedTensor
 
 Array = jax.Array
@@ -35,14 +39,16 @@ class BlockType(NamedTuple):
 
 
 def _half(field: Array) -> Array:
-    return lax.bitcast_convert_type(field, jnp.float16)[..., None]
+    low, high = jnp.split(field.astype(jnp.uint16), 2, -2)
+    return (low | high << 8).view(jnp.float16)
 
 
 def _planes(field: Array, bits: int, width: int | None = None) -> Array:
     """Each run of `width` bytes holds its first codes in the low bits, and the next ones above."""
-    runs = field.reshape(*field.shape[:-1], -1, 1, width or field.shape[-1])
-    shifts = np.arange(0, 8, bits, dtype=np.uint8).reshape([1] * (runs.ndim - 2) + [-1, 1])
-    return (runs >> shifts & (1 << bits) - 1).reshape(*field.shape[:-1], -1).astype(jnp.int8)
+    *blocks, size, rows = field.shape
+    runs = field.reshape(*blocks, -1, 1, width or size, rows)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8).reshape([1] * (runs.ndim - 3) + [-1, 1, 1])
+    return (runs >> shifts & (1 << bits) - 1).reshape(*blocks, -1, rows).astype(jnp.int8)
 
 
 def _five_bits(high: Array, low: Array) -> Array:
@@ -51,10 +57,10 @@ def _five_bits(high: Array, low: Array) -> Array:
 
 def _k_scales(d: Array, least: Array, packed: Array) -> dict[str, Array]:
     """Eight 6-bit scales and offsets. The last four have their high bits among the first four."""
-    scales, offsets, rest = jnp.split(packed, 3, -1)
+    scales, offsets, rest = jnp.split(packed, 3, -2)
     return {
-        "scale": jnp.concatenate([scales & 63, rest & 15 | scales >> 6 << 4], -1),
-        "offset": jnp.concatenate([offsets & 63, rest >> 4 | offsets >> 6 << 4], -1),
+        "scale": jnp.concatenate([scales & 63, rest & 15 | scales >> 6 << 4], -2),
+        "offset": jnp.concatenate([offsets & 63, rest >> 4 | offsets >> 6 << 4], -2),
         "super_scale": _half(d),
         "super_offset": -_half(least),
     }
@@ -68,7 +74,7 @@ def _q2_k(scales: Array, codes: Array, d: Array, least: Array) -> dict[str, Arra
 def _q3_k(high: Array, low: Array, scales: Array, d: Array) -> dict[str, Array]:
     return {
         "codes": (_planes(low, 2, 32) | _planes(high, 1) << 2) - 4,
-        "scale": (_planes(scales[..., :8], 4) | _planes(scales[..., 8:], 2) << 4) - 32,
+        "scale": (_planes(scales[..., :8, :], 4) | _planes(scales[..., 8:, :], 2) << 4) - 32,
         "super_scale": _half(d),
     }
 
@@ -96,7 +102,7 @@ def _tq1_0(first: Array, second: Array, last: Array, d: Array) -> dict[str, Arra
     fields = ((first, 5), (second, 5), (last, 4))
     turned = [field * np.uint8(3**digit) for field, digits in fields for digit in range(digits)]
     return {
-        "codes": (jnp.concatenate(turned, -1).astype(jnp.int16) * 3 >> 8) - 1,
+        "codes": (jnp.concatenate(turned, -2).astype(jnp.int16) * 3 >> 8) - 1,
         "scale": _half(d),
     }
 
@@ -127,17 +133,27 @@ BLOCK_TYPES = {
 }
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def from_blocks(data: Array, name: str) -> QuantizedTensor:
+def from_blocks(data: ArrayLike, name: str) -> QuantizedTensor:
     """`[..., bytes]` of one of the `BLOCK_TYPES`, as a tensor with groups along its last axis."""
-    kind = BLOCK_TYPES[name]
-    blocks = data.reshape(*data.shape[:-1], -1, sum(kind.fields))
-    parts = kind.read(*jnp.split(blocks, np.cumsum(kind.fields[:-1]), -1))
-    parts = {
-        name: part.reshape(*data.shape[:-1], -1) if isinstance(part, Array) else part
-        for name, part in parts.items()
-    }
-    if kind.scale_format:
-        parts |= {"scale_format": kind.scale_format, "super_group_size": kind.length}
-    parts["zero_point"] = kind.zero_point
-    return from_codes(format=kind.format, axis=-1, group_size=kind.group_size, **parts)
+    rows = np.ascontiguousarray(np.atleast_2d(data))
+    # A step of its own, or XLA would fuse it away. Wide words transpose several times faster.
+    columns = jax.device_put(rows.view(f"u{math.gcd(rows.shape[-1], 4)}")).mT
+    return _from_columns(columns, name, np.ndim(data) == 1)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _from_columns(words: Array, name: str, is_vector: bool) -> QuantizedTensor:
+    kind, (*stack, size, rows) = BLOCK_TYPES[name], words.shape
+    data = regroup(words, 8 * words.itemsize, 8, size * words.itemsize, -2).astype(jnp.uint8)
+    blocks = data.reshape(*stack, -1, sum(kind.fields), rows)
+    parts = kind.read(*jnp.split(blocks, np.cumsum(kind.fields[:-1]), -2))
+    shape = (-1,) if is_vector else (*stack, -1, rows)
+    get = jax.tree.map(lambda part: part.reshape(shape), parts).get
+    given = get("scale"), kind.zero_point, get("offset")
+    above = get("super_scale"), get("super_offset")
+    run = kind.length if kind.scale_format else None
+    codes, size = get("codes"), kind.group_size
+    plan = make_plan(codes.shape, kind.format, None, size, kind.scale_format, run, given, above[0])
+    lowest, _ = plan.layout.format.ladder or (0, 1)
+    q, _ = from_fields(codes.astype(jnp.int32) - lowest, plan, given, above)
+    return q if is_vector else q.mT
