@@ -1,6 +1,8 @@
 """How far rounding moves a model's outputs, in all and for each weight."""
 
 import functools
+import math
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -46,7 +48,11 @@ def effects(
         del outputs, pull_back
         for path, q in tensors.items():
             totals[path] += float(_effect(gradients.pop(path), subject.weights[path], q))
-    return totals
+    if not all(map(math.isfinite, totals.values())):
+        raise ValueError("the model's gradients hold NaN or Inf; check calibration, or pass format")
+    # A weight that these batches never reached counts as typical, and not as free.
+    typical = statistics.median([t / tensors[path].size for path, t in totals.items() if t] or [1])
+    return {path: total or typical * tensors[path].size for path, total in totals.items()}
 
 
 @functools.partial(jax.jit, static_argnums=2)

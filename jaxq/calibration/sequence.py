@@ -86,7 +86,7 @@ def round_in_sequence(
     pairs = [[start(batch) for _ in range(1 + with_drift)] for batch in batches]
     rounded: dict[str, Layers] = {}
     total, done = sum(weights[path].size for path in multiplied), 0
-    report = Progress("rounding", total, "weights")
+    report = Progress(f"rounding on {len(batches)} batches", total, "weights")
     while product := next((pair[0].product for pair in pairs if pair[0].product), None):
         piece, layers = product.piece, rounded.setdefault(product.piece.path, {})
         arrived = [pair for pair in pairs if pair[0].awaits(product)]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-MEMORY_BYTES = 512 << 20
+MEMORY_BYTES = 256 << 20
 _SMALLEST_FILE = 1 << 12
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +26,11 @@ class Choice(NamedTuple):
 
 # The bytes and the effect of each way to round.
 Choices = dict[Choice, tuple[int, float]]
+
+
+def check_bits(bits: float | None) -> None:
+    if bits is not None and not (isinstance(bits, numbers.Real) and _BITS[0] < bits < math.inf):
+        raise ValueError(f"bits={bits!r} is out of range; use a number above 2, such as 4.5")
 
 
 def first_guess(options: Options, bits: float) -> Options:

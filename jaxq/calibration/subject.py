@@ -49,7 +49,12 @@ class Subject:
         return cls(function, weights, Mixed.of([None if name else x for name, x in pairs]))
 
     def outputs(self, weights: Mapping[str, jax.Array], batch: Mixed) -> list[jax.Array]:
-        return self.function(weights, self.rest, batch)
+        if not (outputs := self.function(weights, self.rest, batch)):
+            raise TypeError(
+                "apply returns no floats, so bits and 'tune' have no error to lower; pass a "
+                "function that returns logits or scores"
+            )
+        return outputs
 
     @functools.cached_property
     def _jaxprs(self) -> dict[Any, Any]:

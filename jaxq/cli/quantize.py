@@ -25,7 +25,7 @@ from jaxq.llm.saving import check_target
 )
 @click.option(
     "--bits",
-    type=click.FloatRange(2, 32, min_open=True),
+    type=float,
     help=f"The most bits a weight, on average.  [default: {DEFAULT_BITS}]",
 )
 @click.option("--format", help="One format for every matrix, such as int4, in place of --bits.")

@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxq
 from jaxq.calibration.recipe import Recipe
+from jaxq.calibration.spending import check_bits
 from jaxq.formats import FormatLike
 from jaxq.llm import chunks
 from jaxq.llm.generation import Tokens
@@ -66,6 +67,7 @@ def checked_options(
     bits: float | None, format: FormatLike | None, method: Any, for_gguf: bool
 ) -> dict[str, Any]:
     """The arguments of `quantize_model`. This needs no model, and so can raise before any work."""
+    check_bits(bits)
     if bits is not None and format is not None:
         raise ValueError("bits picks each matrix's format, so format has no use; pass only one")
     if not for_gguf:

@@ -1,13 +1,12 @@
 """`quantize_model`: a plan, carried out with calibration or without."""
 
-import math
-import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_args
 
 from jaxq import checks
 from jaxq.calibration.effects import Loss
 from jaxq.calibration.recipe import Recipe
+from jaxq.calibration.spending import check_bits
 from jaxq.formats import FormatLike
 from jaxq.models.calibrated import Budget, quantize_calibrated
 from jaxq.models.plan import plan_model
@@ -54,8 +53,7 @@ def quantize_model(
     """
     checks.choice(loss, "loss", get_args(Loss))
     recipe = Recipe.of(method)
-    if bits is not None and not (isinstance(bits, numbers.Real) and 2 < bits < math.inf):
-        raise ValueError(f"bits={bits!r} is out of range; use a number above 2, such as 4.5")
+    check_bits(bits)
     if calibration is None and (method is not None or bits is not None):
         raise ValueError(
             f"{'bits' if method is None else 'method'} needs to see the model at work; pass "
