@@ -97,7 +97,8 @@ def fields_to_codes(fields: jax.Array, format: Format) -> jax.Array:
 def codes_to_fields(codes: ArrayLike, format: Format) -> jax.Array:
     """The int32 fields of `codes`. Where there is no code 0, it gives the field of 1."""
     first, step = format.ladder or (0, 1)
-    return lax.div(jnp.asarray(codes, jnp.int32) + (step - 1 - first), jnp.int32(step))
+    raised = jnp.asarray(codes, jnp.int32) + (step - 1 - first)
+    return raised if step == 1 else lax.div(raised, jnp.int32(step))
 
 
 def regroup(fields: jax.Array, old_bits: int, new_bits: int, count: int, axis: int) -> jax.Array:

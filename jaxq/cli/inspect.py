@@ -6,7 +6,7 @@ import click
 
 from jaxq.cli.common import json_option, print_json, print_table
 from jaxq.files.loading import open_tensors
-from jaxq.files.progress import progress
+from jaxq.progress import progress
 from jaxq.tensor import QuantizedTensor
 
 Row = dict[str, Any]
@@ -23,7 +23,9 @@ def inspect(source: str, summary: bool, as_json: bool) -> None:
     read, one at a time, so a damaged one is found.
     """
     tensors = open_tensors(source)
-    leaves = ((name, tensors[name]) for name in progress(list(tensors), tensors.path))
+    leaves = (
+        (name, tensors[name]) for name in progress(list(tensors), tensors.path.name, "tensors read")
+    )
     rows = [_describe(name, leaf) for name, leaf in leaves if hasattr(leaf, "nbytes")]
     formats = dict.fromkeys(row["format"] for row in rows)
     totals = [_total(name, [row for row in rows if row["format"] == name]) for name in formats]

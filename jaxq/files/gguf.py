@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import ml_dtypes
 import numpy as np
 
 from jaxq.extras import require
+from jaxq.files.container import read_span
 from jaxq.files.ggml_blocks import BLOCK_TYPES, from_blocks
 from jaxq.files.problems import check_is_weights, check_scales, reading
 from jaxq.files.tensors import Entry, Tensors
@@ -122,9 +122,9 @@ def _convert(path: Path, tensor: Any) -> Any:
             f"its type {kind} is not supported; requantize it to one of {', '.join(BLOCK_TYPES)}"
         )
     # Pages that were read through the reader's map would stay in memory until the end.
-    data = np.fromfile(path, like.dtype, like.size, offset=tensor.data_offset).reshape(like.shape)
+    data = read_span(path, tensor.data_offset, like.nbytes).view(like.dtype).reshape(like.shape)
     if kind not in BLOCK_TYPES:
         return data.view(ml_dtypes.bfloat16) if kind == "BF16" else data
-    q = from_blocks(jax.device_put(data), kind)
+    q = from_blocks(data, kind)
     check_scales(q)
     return q

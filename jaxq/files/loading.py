@@ -16,9 +16,9 @@ from jaxq.files.hugging_face.methods import GPTQ_CONFIG_FILE, open_folder, other
 from jaxq.files.native import METADATA_KEY, open_native, read_native
 from jaxq.files.onnx_weights import open_onnx
 from jaxq.files.problems import reading
-from jaxq.files.progress import progress
 from jaxq.files.tensors import Tensors
 from jaxq.models.placement import shard
+from jaxq.progress import progress
 from jaxq.tensor import QuantizedTensor
 
 Placement = Sharding | Callable[[str], Sharding | None] | None
@@ -61,7 +61,7 @@ def load(
             f"{opened.path} was not written by jaxq.save, and has no tree; leave like out"
         )
     tensors = {}
-    for name in progress(list(opened), opened.path):
+    for name in progress(list(opened), opened.path.name, "tensors read"):
         tensor = opened[name]
         with reading(opened.path, name):
             tensors[name] = place(name, tensor)

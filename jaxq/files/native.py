@@ -14,11 +14,11 @@ from jaxq import checks
 from jaxq.files import outlines
 from jaxq.files.container import Container
 from jaxq.files.problems import check_scales, reading
-from jaxq.files.progress import progress
 from jaxq.files.stored_tensor import from_stored, named_dtype, to_stored
 from jaxq.files.tensors import Entry, Tensors
 from jaxq.files.writing import SHARD_BYTES, file_to_write, write_checkpoint
 from jaxq.paths import flatten_with_paths, naming
+from jaxq.progress import progress
 from jaxq.tensor import QuantizedTensor, is_tensor
 
 METADATA_KEY = "jaxq"
@@ -95,7 +95,9 @@ def read_native(container: Container, like: Any, flat: bool, place: _Place) -> A
             )
 
     leaves: list[Any] = []
-    for where, entry in progress(list(zip(paths, entries, strict=True)), container.path):
+    for where, entry in progress(
+        list(zip(paths, entries, strict=True)), container.path.name, "tensors read"
+    ):
         with reading(container.path, where):
             if "same_as" in entry:
                 leaves.append(leaves[range(len(leaves)).index(entry["same_as"])])

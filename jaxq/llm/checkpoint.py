@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxq.files.folders import CONFIG_FILE
-from jaxq.files.progress import progress
 from jaxq.files.tensors import Tensors
 from jaxq.llm.matrices import Stored
+from jaxq.progress import progress
 from jaxq.tensor import QuantizedTensor
 
 _FLOAT_DTYPES = ("bfloat16", "float16", "float32")
@@ -24,7 +24,7 @@ class Checkpoint:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         self._unread = set(tensors)
-        self._progress = progress(range(len(tensors)), tensors.path)
+        self._progress = progress(range(len(tensors)), tensors.path.name, "tensors read")
 
     def stored_name(self, name: str) -> str:
         return name

@@ -97,12 +97,16 @@ def _from_codes(
     axis = layout.tensor_axis
     within = jnp.asarray(saturate(codes, format))
     fields = codes_to_fields(layout.split(within, axis), format)
-    invalid = within != codes
+    (low, high), limits = checks.code_range(format), np.iinfo(codes.dtype)
+    # XLA would take seconds to fold a comparison that is never true.
+    invalid = [within != codes] if limits.min < low or high < limits.max else []
     if isinstance(format, SignFormat) and not format.zero:
-        invalid |= codes == 0
+        invalid.append(codes == 0)
     if isinstance(format, FloatFormat):
-        invalid |= ~jnp.isfinite(minifloat.to_values(codes, format))
-    usable = ~layout.split(invalid, axis).any(axis)
+        invalid.append(~jnp.isfinite(minifloat.to_values(codes, format)))
+    usable = jnp.ones([1] * codes.ndim, bool)
+    if invalid:
+        usable = ~layout.split(functools.reduce(jnp.logical_or, invalid), axis).any(axis)
     return assemble(layout.pack(fields), grid, super_grid, usable, plan, dtype)
 
 
