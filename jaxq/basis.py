@@ -17,6 +17,10 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
+from jaxq.sharding import compiler_sharded, spec_of
+
+LARGEST_ROTATION = 1 << 12
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +49,11 @@ class Basis:
 
     def leave(self, y: jax.Array, apart: jax.Array | None, axis: int) -> jax.Array:
         """The transpose, which takes `Q` and `outlier_rows` to the weight."""
+        return compiler_sharded(
+            functools.partial(Basis._leave, axis=axis), spec_of(y), self, y, apart
+        )
 
+    def _leave(self, y: jax.Array, apart: jax.Array | None, axis: int) -> jax.Array:
         def forward(x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
             picked = None if self.outliers is None else pick(x, self.outliers, axis)
             return self.enter(x, axis), picked

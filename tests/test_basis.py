@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxq
 from jaxq.basis import Basis
@@ -62,6 +63,19 @@ def test_what_would_cut_the_axis_is_refused():
         jaxq.wrap(lambda w, x: x @ w[:, :4][:32])(q, jnp.ones(32))
     with pytest.raises(TypeError, match="reordered"):
         q[0]
+
+
+@pytest.mark.parametrize(("axis_type", "axis"), [(AxisType.Auto, -1), (AxisType.Explicit, -2)])
+def test_the_grouped_axis_can_be_sharded(axis_type, axis):
+    (q, weight), mesh = (
+        changed(axis=axis),
+        jax.make_mesh((2,), ("a",), (axis_type,), devices=jax.devices("cpu")),
+    )
+    placed = jaxq.shard(q, NamedSharding(mesh, PartitionSpec(*[None] * (axis + 2), "a")))
+    assert placed.words.addressable_shards[0].data.nbytes == q.words.nbytes / 2
+    x = RNG.normal(size=(3, q.shape[0])).astype(np.float32)
+    assert_close(x @ placed, x @ weight)
+    assert_close(jaxq.dequantize(placed), weight)
 
 
 def test_from_codes_takes_an_order():

@@ -6,6 +6,7 @@ change itself, inside each product.
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from jax.typing import ArrayLike
 from jaxq import checks
 from jaxq.algorithms import hessians
 from jaxq.algorithms.feedback import importance
-from jaxq.basis import Basis, exact_matmul, rotate
+from jaxq.basis import LARGEST_ROTATION, Basis, exact_matmul, rotate
 from jaxq.formats import FormatLike
 from jaxq.quantization.from_floats import quantize
 from jaxq.quantization.planning import grouped_axis
@@ -44,8 +45,10 @@ def hadamard(
 
     Runs have the largest length that divides both `size`, a power of two, and the axis.
     """
-    if checks.integer(size, "size") < 1 or size & size - 1:
-        raise ValueError(f"size={size} is not a power of two; use one such as 32")
+    if not 1 <= checks.integer(size, "size") <= LARGEST_ROTATION or size & size - 1:
+        raise ValueError(
+            f"size={size} is not a power of two up to {LARGEST_ROTATION}; use one such as 32"
+        )
     layer = _Layer(w, hessian, format, options)
     size = math.gcd(size, len(layer.weight))
     q = layer.rounded(then, *_rotated(layer.weight, layer.hessian, size))
@@ -83,14 +86,12 @@ def awq(
     layer = _Layer(w, hessian, format, options)
     sample = layer.weight[:, :: max(layer.weight.shape[1] // _AWQ_COLUMNS, 1)]
 
-    def loss(scale: jax.Array) -> float:
-        plain = layer.rounded(
-            lambda w, _, *args, **kw: quantize(w, *args, **kw), sample / scale, None
-        )
-        return float(_loss(sample - layer.values(plain) * scale, layer.hessian))
+    def loss(scale: jax.Array) -> jax.Array:
+        plain = layer.rounded(_nearest, sample / scale, None)
+        return _loss(sample - layer.values(plain) * scale, layer.hessian)
 
-    trials = (_scales(layer.weight, layer.hessian, power, power) for power in _AWQ_STRENGTHS)
-    return _scaled(layer, min(trials, key=loss), then)
+    trials = [_scales(layer.weight, layer.hessian, power, power) for power in _AWQ_STRENGTHS]
+    return _scaled(layer, jnp.stack(trials)[jnp.stack(list(map(loss, trials))).argmin()], then)
 
 
 def outliers(
@@ -142,6 +143,12 @@ class _Layer:
 
     def values(self, q: QuantizedTensor) -> jax.Array:
         return dequantize(q.T if self._turned else q, jnp.float32)
+
+
+def _nearest(w: jax.Array, hessian: None, format: FormatLike, **options: Any) -> QuantizedTensor:
+    """Plain rounding, without the options that are meant for `then`."""
+    known = options.keys() & inspect.signature(quantize).parameters.keys()
+    return quantize(w, format, **{name: options[name] for name in known})
 
 
 def _changed(

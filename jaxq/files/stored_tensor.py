@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq import checks
-from jaxq.basis import Basis
+from jaxq.basis import LARGEST_ROTATION, Basis
 from jaxq.files.packed import to_words
 from jaxq.formats import BlockFormat, FloatFormat, IntFormat, SignFormat, TableFormat
 from jaxq.grid import Grid
@@ -36,7 +36,6 @@ _BASIS_PARTS = {
     "outliers": "outliers",
     "outlier_rows": "outlier_rows",
 }
-_LARGEST_ROTATION = 1 << 12
 # A tensor that was cut from another may keep a group longer than itself.
 _LONGEST_EXCESS = 1 << 16
 
@@ -158,7 +157,7 @@ def _check_basis(basis: Basis, shape: list[int], layout: Layout) -> None:
     floats = jax.tree.leaves((basis.scale, basis.outlier_rows))
     if not (
         basis.fits(tuple(shape), length, layout.axis)
-        and (size <= _LARGEST_ROTATION and size & size - 1 == 0 and length % size == 0)
+        and (size <= LARGEST_ROTATION and size & size - 1 == 0 and length % size == 0)
         and all(a.dtype == np.int32 and np.isin(a, np.arange(length)).all() for a in indices)
         and all(jnp.issubdtype(a.dtype, jnp.floating) and np.isfinite(a).all() for a in floats)
     ):

@@ -1,5 +1,6 @@
 """Placing a quantized tree on a mesh, by the shardings of its float weights."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -56,21 +57,27 @@ def _split(q: Any, sharding: Sharding | None, path: str) -> tuple[Any, Any]:
             f"{path}: shape {shape} cannot be cut into {tuple(counts)}; shard another axis"
         )
 
-    def shardings(tree: Any) -> Any:
+    def shardings(tree: Any, spec: list[Any]) -> Any:
         return jax.tree.map(lambda own: sharding.update(spec=own), leaf_specs(tree, spec))
 
     if isinstance(q, Adapted):
         base, of_base = _split(q.base, sharding, path)
-        return Adapted(base, q.a, q.b), Adapted(of_base, *shardings((q.a, q.b)))
+        return Adapted(base, q.a, q.b), Adapted(of_base, *shardings((q.a, q.b), spec))
     if not isinstance(q, QuantizedTensor):
         return q, sharding
     if q.layout.swapped:
         spec[-2:], counts[-2:] = spec[:-3:-1], counts[:-3:-1]
     if q.scaling.columns and q.words.shape[-1] // counts[-1] % q.scaling.columns and counts[-1] > 1:
         q = per_column(q)
+    # A basis changes the input, so the codes can be cut as if there were none.
+    q, basis, uncut = dataclasses.replace(q, basis=None), q.basis, list(spec)
+    uncut[q.layout.axis] = None
     if (count := counts[q.layout.axis]) > 1:
         try:
             q = with_border(q, q.layout.length // count)
         except SplitGroupError as error:
             raise ValueError(f"{path} cannot be split over {count} devices: {error}") from None
-    return q, shardings(q)
+    return (
+        dataclasses.replace(q, basis=basis),
+        dataclasses.replace(shardings(q, spec), basis=shardings(basis, uncut)),
+    )

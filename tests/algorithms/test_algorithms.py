@@ -73,6 +73,11 @@ def test_a_change_of_basis_lowers_the_loss(name):
     assert loss(q) < 0.75 * loss(jaxq.quantize(W, "int4"))
 
 
+def test_awq_runs_under_jit_and_passes_options_on():
+    awq = functools.partial(algorithms.awq, format="int4", then=algorithms.gptq, damping=0.01)
+    assert loss(jax.jit(awq)(W, H)) < 0.7 * loss(algorithms.awq(W, H, "int4"))
+
+
 def test_hadamard_evens_out_large_rows():
     w = W * np.where(np.arange(64) % 32 == 0, 30, 1)[:, None].astype(np.float32)
     rotated, plain = (
@@ -99,6 +104,8 @@ def test_bad_statistics_are_named():
         algorithms.gptq(W.T, H, "int4")
     with pytest.raises(ValueError, match="hessian must be finite"):
         algorithms.gptq(W, H * np.nan, "int4")
+    with pytest.raises(ValueError, match="up to 4096"):  # No saved file may hold a longer run.
+        algorithms.hadamard(W, H, "int4", size=8192)
     with pytest.raises(ValueError, match="importance has shape"):
         jaxq.quantize(W, "int4", fit="mse", importance=H.diagonal())
 
