@@ -24,8 +24,7 @@ def tune_scales(
     Args:
         rate: About the share by which a scale changes in one step. It falls to 0 over the run.
     """
-    if len(batches) < 2:
-        raise ValueError(f"tuning needs 2 batches or more, and got {len(batches)}; pass more")
+    check_batches(batches)
     structure: Any
     leaves, structure = jax.tree.flatten(tree, is_tensor)
     held_out = range(0, len(batches), 8)
@@ -48,6 +47,11 @@ def tune_scales(
     tuned = with_factors(logs, True)
     before, after = (sum(float(loss_of(each, i)) for i in held_out) for each in (leaves, tuned))
     return structure.unflatten(tuned) if after < before else tree
+
+
+def check_batches(batches: Sequence[Any]) -> None:
+    if len(batches) < 2:
+        raise ValueError(f"tuning needs 2 batches or more, and got {len(batches)}; pass more")
 
 
 # Differentiating keeps the codes, and no unpacked copy of them.

@@ -50,6 +50,10 @@ class Recipe:
         return "gptq" in self.methods
 
     @property
+    def tunes(self) -> bool:
+        return "tune" in self.methods
+
+    @property
     def changes_basis(self) -> bool:
         return not self.methods.isdisjoint(_BASES)
 

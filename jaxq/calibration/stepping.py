@@ -14,13 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxq.algorithms.arrangement import Arrangement
 from jaxq.calibration.operands import is_product
+from jaxq.calibration.pieces import Piece, Spans, cut_or_joined, rearranged
 from jaxq.calibration.shelf import Held, Shelf
 from jaxq.tracing import jaxprs
 
-_UNCHANGED = {"convert_element_type", "copy", "name", "sharding_constraint", "stop_gradient"}
-_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
 _CALLS = {
     "jit",
     "closed_call",
@@ -32,23 +30,6 @@ _CALLS = {
 }
 
 
-class Piece(NamedTuple):
-    """`arrangement.apply(weight[layer])`, for a weight that has `spare` more axes of layers."""
-
-    path: str
-    layer: tuple[int, ...]
-    spare: int
-    arrangement: Arrangement
-
-    @property
-    def is_stack(self) -> bool:
-        return self.spare > 0 and not self.arrangement.steps
-
-    def entry(self, index: int) -> "Piece":
-        arrangement = Arrangement(self.arrangement.shape[1:])
-        return Piece(self.path, (*self.layer, index), self.spare - 1, arrangement)
-
-
 class Product(NamedTuple):
     """An equation with `piece` as operand number `side`. `operands` are the others."""
 
@@ -58,7 +39,7 @@ class Product(NamedTuple):
     operands: list[Held]
 
 
-Value = Held | Piece
+Value = Held | Piece | Spans
 Run = Generator[Product, jax.Array, list[Value]]
 
 
@@ -94,8 +75,8 @@ class Stepper:
                 del values[var]
 
         for place, eqn in enumerate(eqns):
-            is_piece = [isinstance(read(var), Piece) for var in eqn.invars]
-            if any(is_piece) and (piece := _rearranged(eqn, read(eqn.invars[0]))):
+            is_piece = [isinstance(read(var), Piece | Spans) for var in eqn.invars]
+            if any(is_piece) and (piece := rearranged(eqn, read(eqn.invars[0]))):
                 values[eqn.outvars[0]] = piece
             elif any(is_piece):
                 catch_up(place, eqn.invars)
@@ -117,6 +98,8 @@ class Stepper:
         values.update(zip(wanted, map(self._shelf.hold, results), strict=True))
 
     def _array(self, value: Value, var: Any) -> Any:
+        if isinstance(value, Spans):
+            return value.of([self._array(piece, var) for piece in value.pieces])
         return (
             value.get() if isinstance(value, Held) else self._floats(value).astype(var.aval.dtype)
         )
@@ -124,12 +107,10 @@ class Stepper:
     def _follow(self, eqn: JaxprEqn, args: list[Any]) -> Run:
         """An equation that has a piece among its operands."""
         name, params, first = eqn.primitive.name, eqn.params, args[0]
-        sides = [side for side, arg in enumerate(args) if isinstance(arg, Piece)]
-        stacks = sides == [0] and first.is_stack
+        sides = [side for side, arg in enumerate(args) if not isinstance(arg, Held)]
+        stacks = sides == [0] and isinstance(first, Piece) and first.is_stack
         if len(sides) == 1 and is_product(eqn, side := sides[0]):
-            others = [arg for arg in args if isinstance(arg, Held)]
-            dtype = eqn.invars[side].aval.dtype  # type: ignore[attr-defined]
-            args[side] = Held((yield Product(eqn, side, args[side], others)).astype(dtype))
+            args[side] = yield from _operand(eqn, side, args)
         elif name in _CALLS:
             return (yield from self.run(params.get("jaxpr") or params["call_jaxpr"], args))
         elif name == "cond" and not params.get("branches_platforms"):
@@ -142,10 +123,12 @@ class Stepper:
             return [first.entry(index) for index in range(len(eqn.outvars))]
         elif stacks and name in ("slice", "dynamic_slice"):
             count, *rest = first.arrangement.shape
-            if _shape(eqn) == (1, *rest):
+            if jaxprs.result_type(eqn).shape == (1, *rest):
                 start = params["start_indices"][0] if name == "slice" else args[1].get()
                 entry = first.entry(min(max(int(start), 0), count - 1))
                 return [entry._replace(arrangement=entry.arrangement.reshape(1, *rest))]
+        if spans := cut_or_joined(eqn, args):
+            return list(spans)
         arrays = map(self._array, args, eqn.invars)
         return [self._shelf.hold(result) for result in jaxprs.bind(eqn, *arrays)]
 
@@ -176,28 +159,23 @@ class Stepper:
         carry = args[first + count :]
         while True:
             (goes_on,) = yield from self.run(params["cond_jaxpr"], [*args[:first], *carry])
-            if isinstance(goes_on, Piece) or not goes_on.get():
+            if not (isinstance(goes_on, Held) and goes_on.get()):
                 return carry
             carry = yield from self.run(params["body_jaxpr"], args[first : first + count] + carry)
 
 
-def _rearranged(eqn: JaxprEqn, piece: Any) -> Piece | None:
-    """The result of an equation that only moves a piece's values about."""
-    name = eqn.primitive.name
-    if not isinstance(piece, Piece):
-        return None
-    if name in _UNCHANGED:
-        return piece
-    if name == "transpose":
-        return piece._replace(arrangement=piece.arrangement.transpose(*eqn.params["permutation"]))
-    same_size = name in _RESHAPES and eqn.outvars[0].aval.size == eqn.invars[0].aval.size  # type: ignore[attr-defined]
-    if not same_size or (eqn.params.get("dimensions") and name == "reshape"):
-        return None
-    if piece.arrangement.steps[-1:] and piece.arrangement.steps[-1].back == _shape(eqn):
-        last = piece.arrangement.steps[-1]
-        if last.method == "reshape":  # Indexing adds an axis and drops it, and may go on.
-            return piece._replace(arrangement=Arrangement(last.back, piece.arrangement.steps[:-1]))
-    return piece._replace(arrangement=piece.arrangement.reshape(*_shape(eqn)))
+def _operand(eqn: JaxprEqn, side: int, args: list[Any]) -> Generator[Product, jax.Array, Value]:
+    """Pause for each weight in operand number `side` of a product."""
+    own, others = args[side], [arg for arg in args if isinstance(arg, Held)]
+    dtype = eqn.invars[side].aval.dtype  # type: ignore[attr-defined]
+    if isinstance(own, Piece):
+        return Held((yield Product(eqn, side, own, others)).astype(dtype))
+    if not own.are_outputs(eqn, side):
+        return own
+    floats = []
+    for piece in own.pieces:
+        floats.append((yield Product(eqn, side, piece, others)).astype(dtype))
+    return Held(own.of(floats))
 
 
 def _leading_to(
@@ -220,7 +198,3 @@ def _evaluate(eqns: Sequence[JaxprEqn], given: Any, wanted: Any, *args: Any) -> 
 
 def _inputs(eqn: JaxprEqn) -> list[Any]:
     return [var for var in eqn.invars if not isinstance(var, Literal)]
-
-
-def _shape(eqn: JaxprEqn) -> tuple[int, ...]:
-    return eqn.outvars[0].aval.shape  # type: ignore[attr-defined]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxq.algorithms import allocate, tune_scales
 from jaxq.algorithms.arrangement import Arrangement
+from jaxq.algorithms.tuning import check_batches
 from jaxq.basis import Basis
 from jaxq.calibration import spending
 from jaxq.calibration.effects import Loss, divergence, effects
@@ -72,9 +73,15 @@ def quantize_calibrated(
     with tempfile.TemporaryDirectory(prefix="jaxq-") as folder:
         shelf = Shelf(Path(folder))
         job = _Job(subject, shelved(calibration, shelf), shelf, usage, recipe, loss)
+        if recipe.tunes:  # That comes last, so what would stop it is raised before any work.
+            check_batches(job.batches)
+            gradient = jax.grad(functools.partial(job.error, held=job.batches[0]))
+            jax.eval_shape(gradient, dict(subject.weights))
         if budget is not None:
             options = job.within(budget, options, unique)
-        tensors = job.tuned(job.rounded(options, job.batches, recipe.corrects))
+        tensors = job.rounded(options, job.batches, recipe.corrects)
+        if recipe.tunes:
+            tensors = tune_scales(job.error, tensors, job.batches)
     result = structure.unflatten(tensors.get(f, x) for f, x in zip(firsts, leaves, strict=True))
     return plan.finished(result, params)
 
@@ -140,7 +147,8 @@ class _Job:
         measured = effects(self.subject, tensors, self.batches[-_TRIAL_BATCHES:], self.loss)
         choices: dict[str, spending.Choices] = {}
         for path, q in tensors.items():
-            own = spending.choices(q, measured[path], guesses[path], self.is_whole(path))
+            may_regroup = self.is_whole(path) and options[path].get("group_size") is None
+            own = spending.choices(q, measured[path], guesses[path], may_regroup)
             kind = budget.kinds[path]
             choices[kind] = spending.shared(choices[kind], own) if kind in choices else own
         least = 8 * (fixed + sum(min(own.values())[0] for own in choices.values())) / count
@@ -153,11 +161,6 @@ class _Job:
         spent = {path: {**options[path], **chosen[budget.kinds[path]]._asdict()} for path in free}
         return {**options, **spent}
 
-    def tuned(self, tensors: dict[str, QuantizedTensor]) -> dict[str, QuantizedTensor]:
-        def loss(floats: Any, held: Mixed) -> jax.Array:
-            run = functools.partial(self.subject.outputs, batch=fetched(held))
-            return divergence(run(floats), run(self.subject.weights), self.loss)
-
-        return (
-            tune_scales(loss, tensors, self.batches) if "tune" in self.recipe.methods else tensors
-        )
+    def error(self, floats: Mapping[str, jax.Array], held: Mixed) -> jax.Array:
+        run = functools.partial(self.subject.outputs, batch=fetched(held))
+        return divergence(run(floats), run(self.subject.weights), self.loss)

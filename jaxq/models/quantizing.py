@@ -41,7 +41,7 @@ def quantize_model(
             "hadamard" and "tune". With `calibration` the default is `("hadamard", "gptq")`.
         calibration: Batches. Each is the argument that follows `params`, or a tuple of them.
         bits: A budget for the mean bits of all parameters. It picks the format and group size of
-            each weight that no rule matches, in the place of `format`.
+            each weight that no rule matches, in the place of `format`. A given `group_size` stays.
         together: Patterns, as in `rules`. Under `bits`, all that one matches get the same format.
         loss: What `bits` and "tune" lower: "mse" of the results, or "kl" if they are logits.
         options: More arguments of `quantize`, such as `group_size`, for every weight.

@@ -43,6 +43,11 @@ def convolved(p, x):
     return lax.conv_general_dilated(x[None], p, [1], "SAME", dimension_numbers=numbers)
 
 
+def gated(p, x):
+    gate, up = jnp.split(p, 2, 1)
+    return jnp.tanh(x @ gate) * (x @ up)
+
+
 MODELS = {
     "scan": (looped, (3, 32, 32)),
     "indexed stack with an unused layer": (indexed, (4, 32, 32)),
@@ -50,6 +55,9 @@ MODELS = {
     "heads": (lambda p, x: jnp.einsum("thd,hdo->to", jnp.stack([x, x * x], 1), p), (2, 32, 32)),
     "convolution": (convolved, (3, 32, 32)),
     "experts": (lambda p, x: lax.ragged_dot(x, p, jnp.array([40, 24])), (2, 32, 32)),
+    "split": (gated, (32, 32)),
+    "sliced": (lambda p, x: (x @ p[:8].T) * (x @ p[24:].T), (32, 32)),
+    "joined": (lambda p, x: x @ jnp.concatenate([p[0], p[1]], 1), (2, 32, 32)),
 }
 BATCHES, UNSEEN = [inputs(64) for _ in range(4)], inputs(64)
 
@@ -112,6 +120,19 @@ def test_a_budget_is_kept_and_spent_where_it_counts():
     assert [tied[name].format.bits for name in ("up", "down", "slight")] == [4, 4, 4]
     with pytest.raises(ValueError, match=r"needs 12\.34"):
         calibrated(bits=5.0, rules={"slight": None})
+
+
+def test_a_budget_keeps_a_given_group_size():
+    assert {q.group_size for q in calibrated(bits=5.0, group_size=16).values()} == {16}
+
+
+@pytest.mark.parametrize(
+    ("apply", "count", "message"), [(mlp, 1, "2 batches"), (lambda *a: mlp(*a) > 0, 2, "no floats")]
+)
+def test_what_would_stop_tuning_is_raised_before_any_rounding(apply, count, message):
+    batches = [UNSEEN * jnp.nan] * count  # Rounding would raise for these.
+    with pytest.raises((TypeError, ValueError), match=message):
+        jaxq.quantize_model(apply, PARAMS, UNSEEN, calibration=batches, method="tune")
 
 
 def test_activations_beyond_the_memory_limit_give_the_same_result(monkeypatch):
