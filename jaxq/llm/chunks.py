@@ -17,7 +17,8 @@ def chunks(model: Model, text: str, most: int, least: int, spread: bool) -> Toke
     length = min(LENGTH, model.config.context)
     share = length * _MOST_CHARACTERS_A_TOKEN
     step = max(len(text) // most, share) if spread else share
-    ids = model.tokenizer.encode("".join(text[i * step : i * step + share] for i in range(most)))
+    starts = range(0, len(text), step)[:most]
+    ids = model.tokenizer.encode("".join(text[start : start + share] for start in starts))
     count = len(ids) // length
     if count < least:
         raise ValueError(

@@ -1,5 +1,6 @@
 """Quantizing a language model with calibration text."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from jaxq.calibration.spending import check_bits
 from jaxq.formats import FormatLike
 from jaxq.llm import chunks
 from jaxq.llm.generation import Tokens
+from jaxq.llm.gguf.metadata import from_config
+from jaxq.llm.gguf.vocabulary import from_tokenizer
 from jaxq.llm.model import Model
 from jaxq.progress import progress
 from jaxq.tensor import is_tensor
@@ -22,6 +25,7 @@ DEFAULT_BITS = 4.5
 _CHUNKS = 32
 _PROJECTIONS = ("query_key_value", "attention_out", "gate_up", "down")
 _WRITTEN_AT_ONCE = 16
+_GGUF_BLOCK = 32
 _GGUF_FORMATS = ("int4", "uint4", "int5", "uint5", "int8", "iq4_nl")
 
 
@@ -47,6 +51,7 @@ def quantize(
     if any(map(is_tensor, jax.tree.leaves(model.weights, is_tensor))):
         raise ValueError("the model is quantized already, and would lose more; pass the float one")
     if for_gguf:
+        _check_fits_gguf(model)
         ends = ["embedding"] if model.weights.head is None else ["embedding", "head"]
         options["rules"] = dict.fromkeys(ends, "int8")
     if calibration is None:
@@ -85,9 +90,22 @@ def checked_options(
         "method": method,
         "bits": None,
         "format": name,
-        "group_size": 32,
+        "group_size": _GGUF_BLOCK,
         "scale_dtype": jnp.float16,
     }
+
+
+def _check_fits_gguf(model: Model) -> None:
+    """Raise what `to_gguf` would, before the work and not after it."""
+    from_config(model.config)
+    with contextlib.suppress(FileNotFoundError):  # A file needs no tokenizer.
+        from_tokenizer(model.tokenizer, model.config)
+    for matrix in jax.tree.leaves(model.weights):
+        if matrix.ndim == 2 and matrix.shape[1] % _GGUF_BLOCK:
+            raise ValueError(
+                f"the model has a matrix of {matrix.shape[1]} inputs, and GGUF needs a multiple "
+                f"of {_GGUF_BLOCK}; write a folder"
+            )
 
 
 def _written_by(model: Model) -> Tokens:

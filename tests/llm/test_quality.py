@@ -84,3 +84,12 @@ def test_unusable_text_gets_one_line_and_writes_nothing(
 def test_options_that_cannot_work_are_refused(llama, capsys, options, cause):
     assert main(["quantize", "llama", *options.split()]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_what_gguf_cannot_hold_is_refused_before_the_text_is_used(make_llama):
+    folder = make_llama(intermediate_size=80).save()
+    with pytest.raises(ValueError, match="GGUF has no name for the tokenizer"):
+        llm.quantize(llm.load(folder), for_gguf=True, calibration="")
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match="80 inputs"):
+        llm.quantize(llm.load(folder), for_gguf=True, calibration="")
