@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from jaxq.export.exact import checked_items
 from jaxq.export.ggml_blocks import block_type, to_blocks
 from jaxq.extras import require
-from jaxq.files.writing import replacing
+from jaxq.files.writing import file_to_write, replacing
 from jaxq.paths import naming
 from jaxq.tensor import QuantizedTensor
 
@@ -39,9 +38,7 @@ def to_gguf(
         metadata: Strings, numbers, and lists of one of those, by key. A Python int is a uint32, or
             an int32 in a list, and a float is a float32. NumPy values keep their types.
     """
-    gguf, target = require("gguf", "files"), Path(path).expanduser()
-    if target.is_dir() or not target.parent.is_dir():
-        raise OSError(f"cannot write to {target}; name a file in a folder that exists")
+    gguf, target = require("gguf", "files"), file_to_write(path)
     defaults = {"general.architecture": "unknown", "general.quantization_version": 2}
     fields = defaults | dict(metadata or {})
     writer = gguf.GGUFWriter(None, fields.pop("general.architecture"))

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxq.export.exact import as_integers, check_plain, each_group
 from jaxq.files.container import Array
+from jaxq.files.hugging_face.layer import FP8
 from jaxq.packing import pack
 from jaxq.tensor import QuantizedTensor
 
-_FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _FITTING = "int2 to int8, uint2 to uint8 with a zero_point, float8_e4m3fn, float8_e5m2 or mxfp8"
 # The blocks of MatMulNBits are powers of two.
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 128
@@ -48,7 +48,7 @@ def for_n_bits(q: QuantizedTensor, dtype: np.dtype[Any]) -> Operands:
 
 def for_dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> Operands:
     check_plain(q, _FITTING)
-    if (name := q.layout.format.name) in _FP8:
+    if (name := q.layout.format.name) in FP8:
         codes, parts = np.asarray(q.codes).view(name), [_exactly(each_group(q, "scale"), dtype)]
         opset = 19
     else:

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-# No loader opens a folder without it, so it is the first to go and the last to come.
-_KEYSTONE = "config.json"
+from jaxq.files.folders import CONFIG_FILE
+from jaxq.files.writing import flush
 
 
 @contextlib.contextmanager
@@ -29,8 +29,7 @@ def replacing_files(folder: Path, stale: Iterable[str]) -> Iterator[Path]:
         yield new
         names = {file.name for file in new.iterdir()}
         for name in names:
-            with (new / name).open("rb+") as file:
-                os.fsync(file.fileno())
+            flush(new / name)
         earlier = {name for name in names if os.path.lexists(folder / name)}
         earlier |= {file.name for pattern in stale for file in folder.glob(pattern)}
         planned = [(folder / name, old / name) for name in _keystone_last(earlier)[::-1]]
@@ -51,4 +50,5 @@ def replacing_files(folder: Path, stale: Iterable[str]) -> Iterator[Path]:
 
 
 def _keystone_last(names: set[str]) -> list[str]:
-    return sorted(names, key=lambda name: (name == _KEYSTONE, name))
+    """No loader opens a folder without its config: it is the first to go and the last to come."""
+    return sorted(names, key=lambda name: (name == CONFIG_FILE, name))

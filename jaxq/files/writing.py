@@ -45,7 +45,7 @@ def write_checkpoint(
             written.append(path.with_name(f"{path.name}-{tag}.json"))
             index = {"metadata": {"total_size": total}, "weight_map": weight_map}
             written[-1].write_text(json.dumps(index, indent=1), "utf-8")
-            _flush(written[-1])
+            flush(written[-1])
         os.replace(written[-1], target)
     except BaseException:
         for file in written:
@@ -68,7 +68,7 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}-{secrets.token_hex(4)}")
     try:
         yield draft
-        _flush(draft)
+        flush(draft)
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
@@ -106,9 +106,9 @@ def _write_arrays(path: Path, arrays: Arrays, metadata: Mapping[str, str]) -> No
     except safetensors.SafetensorError as error:
         raise OSError(f"writing to {path.parent} failed ({error}); nothing was replaced") from error
     path.chmod(mode)  # The package makes a file that only its owner can read.
-    _flush(path)
+    flush(path)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
