@@ -113,8 +113,11 @@ class _File:
             with safetensors.safe_open(path, framework="numpy") as checked:
                 self.metadata: dict[str, str] = checked.metadata() or {}
         except safetensors.SafetensorError as error:
+            remedy = "download it again"
+            if path.suffix != ".safetensors":
+                remedy = "if it is GGUF or ONNX, end its name in .gguf or .onnx; else convert it"
             raise ValueError(
-                f"{path} is not a valid safetensors file ({error}); download it again"
+                f"{path} is not a valid safetensors file ({error}); {remedy}"
             ) from error
         with path.open("rb") as file:
             self.entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -1,5 +1,6 @@
 """jaxq's own files: safetensors, with a versioned description of the tree in their metadata."""
 
+import collections
 import functools
 import json
 import os
@@ -76,6 +77,7 @@ def open_native(container: Container) -> Tensors:
     """The leaves by their paths. A shared one is read again under each, and a function is None."""
     with reading(container.path):
         entries = _description(container)["leaves"]
+        _check_distinct([str(entry["path"]) for entry in entries])
         found = {}
         for index, entry in enumerate(entries):
             first = entries[range(index).index(entry["same_as"])] if "same_as" in entry else entry
@@ -89,7 +91,9 @@ def read_native(container: Container, like: Any, flat: bool, place: _Place) -> A
         description = _description(container)
         entries = description["leaves"]
         paths = [str(entry["path"]) for entry in entries]
-        if not flat:
+        if flat:
+            _check_distinct(paths)
+        else:
             structure, defaults = outlines.structure_for(
                 description["tree"], paths, like, is_tensor
             )
@@ -119,6 +123,13 @@ def _description(container: Container) -> dict[str, Any]:
             f"it has format version {version!r}, and this jaxq reads up to {VERSION}; upgrade jaxq"
         )
     return description
+
+
+def _check_distinct(paths: list[str]) -> None:
+    """A key may hold a slash, and a dict by paths would then drop a leaf."""
+    for path, count in collections.Counter(paths).items():
+        if count > 1:
+            raise ValueError(f"{count} of its leaves have the path {path}; load it without flat")
 
 
 def _is_array(leaf: object) -> bool:

@@ -237,3 +237,17 @@ def test_a_file_that_is_replaced_between_tensors_is_not_misread(path):
     jaxq.save(path, {"a": normal(9), "b": normal(9)})
     with pytest.raises(ValueError, match=r"'a'.*changed while it was being read"):
         tensors["a"]
+
+
+def test_a_flat_load_drops_no_leaf(tmp_path):
+    tree, path = {"a/b": 1, "a": {"b": 2}}, tmp_path / "tree.safetensors"
+    jaxq.save(path, tree)
+    assert jaxq.load(path) == tree
+    with pytest.raises(ValueError, match="have the path a/b"):
+        jaxq.load(path, flat=True)
+
+
+def test_another_kind_of_file_is_not_called_damaged(tmp_path):
+    (tmp_path / "blob").write_bytes(b"GGUF" + bytes(60))
+    with pytest.raises(ValueError, match=r"end its name in \.gguf"):
+        jaxq.load(tmp_path / "blob")
