@@ -51,7 +51,8 @@ def check_plain(q: QuantizedTensor, fitting: str) -> None:
     """Refuse what only jaxq can say. `fitting` names the formats that the runtime has."""
     if q.basis is not None:
         raise ValueError(
-            f"it is stored reordered, scaled or rotated; quantize it plainly, to {fitting}"
+            "it is stored reordered, scaled or rotated; quantize it plainly or with "
+            f"method='gptq' alone, to {fitting}"
         )
     if q.offset is not None:
         raise ValueError(

@@ -124,7 +124,7 @@ def _spread(part: Array, q: QuantizedTensor, covered: int, wanted: int) -> Array
 
 def _obstacle(q: QuantizedTensor) -> str:
     if q.basis is not None:
-        return "its columns are stored reordered, scaled or rotated"
+        return "its columns are stored reordered, scaled or rotated, which method='gptq' avoids"
     if q.axis != -1:
         return f"its groups run along axis {q.axis}, and GGUF wants [out, in] with groups along in"
     if q.shape[-1] % 32 or not q.size:
