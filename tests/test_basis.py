@@ -96,3 +96,12 @@ def test_it_is_saved_whole_and_checked(tmp_path):
     jaxq.save(tmp_path / "q.safetensors", dataclasses.replace(q, basis=beyond))
     with pytest.raises(ValueError, match="order"):
         jaxq.load(tmp_path / "q.safetensors")
+
+
+def test_a_static_range_does_not_undo_the_evening_out_of_inputs():
+    sizes = np.where(np.arange(LENGTH) == 3, 1e4, 1).astype(np.float32)
+    x = RNG.normal(size=(2, LENGTH)).astype(np.float32)
+    plain = jaxq.quantize(RNG.normal(size=(LENGTH, 8)).astype(np.float32), "int4")
+    q = dataclasses.replace(plain, basis=Basis(LENGTH, scale=jnp.asarray(1 / sizes)[:, None]))
+    product = jaxq.wrap(lambda p, x: x @ p["w"], activations={"w": (-3e4, 3e4)})
+    np.testing.assert_allclose(product({"w": q}, x * sizes), x @ plain, atol=0.3)

@@ -58,6 +58,8 @@ class Policy:
             return dot(x, q, activations=self.activations)
         if not self.has_range(path):
             return dot(x, q)
+        if q.basis is not None:  # The range is that of x before the change, which evens it out.
+            return dot(x, q, activations="int8")
         low, high = min(self.activations[path][0], 0), max(self.activations[path][1], 0)
         scale = max((high - low) / 255, TINY)
         rounded = quantize(
