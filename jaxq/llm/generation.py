@@ -23,9 +23,9 @@ Tokens: TypeAlias = NDArray[np.int32]
 _CHUNKS = (16, 32, 64, 128, 256, 384, 512)
 # A step reads the whole cache, so that grows with the text. Each new size compiles.
 _LOOK_AHEAD = 512
-# A call costs about as much as reading a megabyte of weights, and each layer in it compiles anew.
+# A call costs about as much as reading a megabyte of weights, but each layer in it compiles apart.
 _BYTES_A_CALL = 10_000_000
-_MOST_LAYERS_A_CALL = 8
+_MOST_COMPILED_LAYERS = 9
 
 
 class _Step(NamedTuple):
@@ -134,10 +134,15 @@ def _padded_chunks(tokens: Tokens) -> list[tuple[int, Tokens]]:
 
 
 def _layers_a_call(layers: list[Layer]) -> int:
-    """A divisor of their number, so that one program serves every call."""
+    """Calls whose layers are stored alike share a program. Files such as Q4_K_M mix them."""
     nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(layers[0]))
-    sizes = [size for size in range(1, _MOST_LAYERS_A_CALL + 1) if len(layers) % size == 0]
-    return next((size for size in sizes if size * nbytes >= _BYTES_A_CALL), sizes[-1])
+    kinds = list(map(jax.tree.structure, layers))
+
+    def compiled(size: int) -> int:
+        return sum(map(len, {tuple(kinds[i : i + size]) for i in range(0, len(kinds), size)}))
+
+    most = min(-(-_BYTES_A_CALL // nbytes), len(layers), _MOST_COMPILED_LAYERS)
+    return next((n for n in range(most, 1, -1) if compiled(n) <= _MOST_COMPILED_LAYERS), 1)
 
 
 @functools.partial(jax.jit, static_argnames="decoder", donate_argnames="caches")

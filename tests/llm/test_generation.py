@@ -48,6 +48,13 @@ def test_cache_grows_with_the_text(llama, monkeypatch):
     assert generated == llama.logits(prompt + generated)[119:-1].argmax(1).tolist()
 
 
+def test_layers_that_take_several_calls(make_llama, monkeypatch):
+    llama = make_llama(num_hidden_layers=3)
+    monkeypatch.setattr(generation, "_BYTES_A_CALL", 200_000)  # Two layers, and then one.
+    generated = llm.load(llama.save()).generate_tokens(PROMPT, 6)
+    assert generated == reference_continuation(llama, PROMPT, 6)
+
+
 def test_batch_is_each_prompt_alone_and_each_stops_by_itself(llama):
     model, prompts = llm.load(llama.save()), [PROMPT, [7], list(range(9))]
     expected = [reference_continuation(llama, prompt, 8) for prompt in prompts]

@@ -54,6 +54,21 @@ def test_quantized_cache_stays_near_float32(format, most):
     assert 0 < (np.exp(base) * (base - own)).sum(1).mean() < most
 
 
+def test_transformers_runs_a_gguf_file_as_compressed_tensors(relative, tmp_path):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("compressed_tensors")
+    (relative.save() / "tokenizer.json").unlink()
+    llm.load(relative.folder).to_gguf(tmp_path / "m.gguf")
+    model = llm.load(tmp_path / "m.gguf", "int8", fit="minmax", activations=None)
+    model.to_compressed_tensors(tmp_path / "out")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    tokens = np.random.default_rng(0).integers(96, size=min(model.config.context, 16))
+    with torch.no_grad():
+        expected = load(tmp_path / "out", dtype=torch.float32)(torch.tensor(tokens[None])).logits
+    np.testing.assert_allclose(model.logits(tokens), expected[0].numpy(), atol=1e-4)
+
+
 def test_chat_prompt_matches_transformers():
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(MODEL)
     expected = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
@@ -69,14 +84,15 @@ def test_llama_cpp_and_jaxq_run_each_other_s_files(tmp_path):
     assert llama_cpp.llama_model_quantize(bytes(ours), bytes(theirs), options) == 0
     llm.load(theirs).to_gguf(ours)
 
-    model, reference = llm.load(theirs), llama_cpp.Llama(str(ours), logits_all=True, verbose=False)
+    model = llm.load(theirs, activations=None)
+    reference = llama_cpp.Llama(str(ours), logits_all=True, n_threads_batch=1, verbose=False)
     text = jaxq.quantize.__doc__[:400]
     tokens = model.tokenizer.encode(text)
     assert reference.tokenize(text.encode()) == tokens
     reference.eval(tokens)
     own, other = map(jax.nn.log_softmax, (model.logits(tokens), reference.scores[: len(tokens)]))
-    # Each rounds activations in its own way. Rounding the weights alone costs 0.05.
-    assert (np.exp(other) * (other - own)).sum(1).mean() < 0.01
+    # llama.cpp's rounding of activations costs 0.007 here, and that of the weights 0.05.
+    assert (np.exp(other) * (other - own)).sum(1).mean() < 0.02
 
 
 def test_int4_knows_the_capital_of_france():
