@@ -41,6 +41,7 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_operations_agree_with_dequantize(case):
     format, options, bound = CASES[case]
     w = normal(300, 37)

@@ -55,7 +55,9 @@ def quantize(
     )
     (result.to_gguf if for_gguf else result.save)(output)
     count = sum(leaf.size for leaf in jax.tree.leaves(model.weights))
-    note(f"{output}: {result.nbytes / 1e6:.1f} MB, {8 * result.nbytes / count:.2f} bits a weight")
+    note(
+        f"{output}: {result.nbytes / 1e6:.1f} MB, {8 * result.nbytes / count:.2f} bits a weight in memory"
+    )
 
 
 def _check_output(output: Path, source: Path, for_gguf: bool) -> None:

@@ -50,6 +50,7 @@ def test_gptq_gives_the_textbook_codes(length):
         ("float8_e4m3fn", {"group_size": (32, 8)}),
     ],
 )
+@pytest.mark.slow
 def test_gptq_and_importance_lower_the_loss_in_any_format(format, options):
     plain = jaxq.quantize(W, format, **options)
     weighted, fed_back = (

@@ -79,6 +79,7 @@ def calibrated(params=PARAMS, batches=BATCHES, **options):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_gptq_reaches_weights_in_any_use(name):
     apply, shape = MODELS[name]
     params = normal(*shape)

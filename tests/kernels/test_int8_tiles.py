@@ -67,6 +67,7 @@ def test_hard_operands():
 @pytest.mark.parametrize(
     ("format", "group_size"), [("nf4", "channel"), ("uint2", 128), ("int4", 128), ("binary", 512)]
 )
+@pytest.mark.slow
 def test_errors_do_not_add_up_where_x_has_a_mean(format, group_size):
     w = normal(2048, 150) * (normal(2048, 1) > 0)
     q = jaxq.quantize(w - w.mean(0), format, group_size=group_size)

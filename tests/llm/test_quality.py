@@ -40,6 +40,7 @@ def test_scores_are_those_of_the_second_half_of_each_chunk(llama):
     assert scores.same_top_token.value == pytest.approx((own.argmax(1) == base.argmax(1)).mean())
 
 
+@pytest.mark.slow
 def test_the_command_keeps_its_budget_and_beats_plain_rounding(llama, tmp_path, capsys):
     assert main(["quantize", "llama", "-o", "small", "--bits", "4.8"]) == 0
     saved = deserialize((tmp_path / "small" / "model.safetensors").read_bytes())

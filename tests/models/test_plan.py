@@ -125,6 +125,7 @@ def test_errors_name_the_rule_or_the_weight(params, change, options, message):
 
 @pytest.mark.parametrize("format", ["int2", "uint3"])
 @pytest.mark.parametrize("learns_scales", [False, True])
+@pytest.mark.slow
 def test_converting_gives_the_weights_that_were_trained_against(params, format, learns_scales):
     plan = jaxq.plan_model(apply, params, IDS, format=format)
     state = params, plan.scales(params) if learns_scales else None
