@@ -55,9 +55,8 @@ def quantize(
     )
     (result.to_gguf if for_gguf else result.save)(output)
     count = sum(leaf.size for leaf in jax.tree.leaves(model.weights))
-    note(
-        f"{output}: {result.nbytes / 1e6:.1f} MB, {8 * result.nbytes / count:.2f} bits a weight in memory"
-    )
+    size = result.nbytes
+    note(f"{output}: {size / 1e6:.1f} MB in memory, {8 * size / count:.2f} bits a weight")
 
 
 def _check_output(output: Path, source: Path, for_gguf: bool) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxq.files.folders import CONFIG_FILE
+from jaxq.files.hugging_face.layer import FLOATS
 from jaxq.files.tensors import Tensors
 from jaxq.llm.matrices import Stored
 from jaxq.progress import progress
 from jaxq.tensor import QuantizedTensor
 
-_FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 # RoPE's frequencies follow from the config, and the others only round activations.
 _NOT_NEEDED = ("rotary_emb.inv_freq", "input_scale", "input_global_scale", "k_scale", "v_scale")
 
@@ -47,7 +47,7 @@ class Checkpoint:
         if not is_matrix and not (isinstance(stored, np.ndarray) and _is_float(stored)):
             kind = f"dtype {stored.dtype}" if isinstance(stored, np.ndarray) else f"{stored!r}"
             raise ValueError(
-                f"tensor {name} has {kind}; use a checkpoint in one of {', '.join(_FLOAT_DTYPES)}"
+                f"tensor {name} has {kind}; use a checkpoint in one of {', '.join(FLOATS)}"
             )
         if stored.shape != shape:
             raise ValueError(
@@ -77,4 +77,4 @@ class Checkpoint:
 
 
 def _is_float(array: Stored) -> bool:
-    return array.dtype.name in _FLOAT_DTYPES
+    return array.dtype.name in FLOATS

@@ -12,6 +12,7 @@ import numpy as np
 import jaxq
 from jaxq.files.container import SINGLE_FILE
 from jaxq.files.folders import CONFIG_FILE, read_json
+from jaxq.files.hugging_face.methods import QUANTIZATION_KEYS
 from jaxq.files.staging import replacing_files
 from jaxq.llm.config import GENERATION_FILE, Config, Fields
 from jaxq.llm.gguf.metadata import from_config
@@ -92,8 +93,9 @@ def _narrowed(tensors: Mapping[str, Stored]) -> dict[str, Any]:
 
 
 def _config_files(config: Config, tensors: Mapping[str, Any]) -> dict[str, Fields]:
-    outdated = ("quantization_config", "quantization", "compression_config")
-    fields = {k: value for k, value in config.files[CONFIG_FILE].items() if k not in outdated}
+    fields = {
+        k: value for k, value in config.files[CONFIG_FILE].items() if k not in QUANTIZATION_KEYS
+    }
     fields |= {"tie_word_embeddings": HEAD not in tensors, _MARK: "jaxq"}
     return config.files | {CONFIG_FILE: fields}
 
