@@ -1,22 +1,22 @@
 """Quantized tensors for JAX that are smaller and faster than float."""
 
 from jaxq import algorithms, export, lora
-from jaxq.encoding import decode, encode
+from jaxq.codes.encoding import decode, encode
+from jaxq.codes.formats import BlockFormat, FloatFormat, IntFormat, TableFormat, get_format
+from jaxq.codes.packing import pack, unpack
 from jaxq.files.loading import load
 from jaxq.files.native import save
-from jaxq.formats import BlockFormat, FloatFormat, IntFormat, TableFormat, get_format
 from jaxq.models.placement import shard
 from jaxq.models.plan import plan_model, quantize_tree
 from jaxq.models.quantizing import quantize_model
 from jaxq.models.ranges import calibrate
 from jaxq.models.report import report
 from jaxq.ops import dot
-from jaxq.packing import pack, unpack
 from jaxq.quantization.assembly import from_codes
 from jaxq.quantization.fake import fake_quantize
 from jaxq.quantization.from_floats import quantize
 from jaxq.slicing import dynamic_slice, dynamic_update_slice
-from jaxq.tensor import QuantizedTensor, dequantize
+from jaxq.tensors.tensor import QuantizedTensor, dequantize
 from jaxq.tracing.wrapping import conv_general_dilated, dot_general, einsum, ragged_dot, wrap
 
 __all__ = [

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq import checks
+from jaxq.codes import checks
+from jaxq.codes.packing import repeat
+from jaxq.codes.rounding import divide
 from jaxq.contraction import matmul, result_shape, turned
-from jaxq.grid import Grid, apply_grid, code_nearest_zero
 from jaxq.kernels import budget
 from jaxq.kernels.fields import centred_ladder
 from jaxq.kernels.rows.integers import coded_rows, fits_coded_rows, rounded_row_bytes
-from jaxq.packing import repeat
-from jaxq.rounding import divide
-from jaxq.tensor import QuantizedTensor, dequantize, per_column, plain_grid
+from jaxq.tensors.grid import Grid, apply_grid, code_nearest_zero
+from jaxq.tensors.tensor import QuantizedTensor, dequantize, per_column, plain_grid
 
 _INT32_MAX = 2**31 - 1
 # What a raw result holds where a scale is NaN. No sum reaches it.

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxq import checks
-from jaxq.paths import flatten_with_paths, match_rules
-from jaxq.tensor import QuantizedTensor
+from jaxq.codes import checks
+from jaxq.support.paths import flatten_with_paths, match_rules
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.view import Adapted, View
 from jaxq.tracing.wrapping import is_matrix, is_weight
 

@@ -10,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq import checks, gemm
+from jaxq import gemm
+from jaxq.codes import checks
+from jaxq.codes.formats import FormatLike
+from jaxq.codes.rounding import at_least_float32
 from jaxq.contraction import (
     is_explicit_matrix,
     matmul,
@@ -19,12 +22,10 @@ from jaxq.contraction import (
     result_spec,
     turned,
 )
-from jaxq.formats import FormatLike
 from jaxq.kernels.strategy import Activations
 from jaxq.quantization.from_floats import quantize
-from jaxq.rounding import at_least_float32
-from jaxq.sharding import compiler_sharded, resharded
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.sharding import compiler_sharded, resharded
+from jaxq.tensors.tensor import QuantizedTensor
 
 Operand = ArrayLike | QuantizedTensor
 Requantize = FormatLike | Mapping[str, Any]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxq import checks
+from jaxq.codes import checks
 from jaxq.quantization.from_floats import quantize
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 
 def dynamic_slice(

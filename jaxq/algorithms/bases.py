@@ -16,14 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxq import checks
 from jaxq.algorithms import hessians
 from jaxq.algorithms.feedback import importance
-from jaxq.basis import LARGEST_ROTATION, Basis, exact_matmul, rotate
-from jaxq.formats import FormatLike
+from jaxq.codes import checks
+from jaxq.codes.formats import FormatLike
 from jaxq.quantization.from_floats import quantize
 from jaxq.quantization.planning import grouped_axis
-from jaxq.tensor import QuantizedTensor, dequantize
+from jaxq.tensors.basis import LARGEST_ROTATION, Basis, exact_matmul, rotate
+from jaxq.tensors.tensor import QuantizedTensor, dequantize
 
 Algorithm = Callable[..., QuantizedTensor]
 

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxq import checks
 from jaxq.algorithms import hessians
 from jaxq.algorithms.arrangement import Arrangement
-from jaxq.basis import exact_matmul
-from jaxq.formats import Format, FormatLike
-from jaxq.grid import Grid, apply_grid, nearest_values
-from jaxq.packing import resize
+from jaxq.codes import checks
+from jaxq.codes.formats import Format, FormatLike
+from jaxq.codes.packing import resize
 from jaxq.quantization.from_floats import on_same_grid, quantize
 from jaxq.quantization.planning import grouped_axis
-from jaxq.tensor import QuantizedTensor, grid_of_each_value
+from jaxq.tensors.basis import exact_matmul
+from jaxq.tensors.grid import Grid, apply_grid, nearest_values
+from jaxq.tensors.tensor import QuantizedTensor, grid_of_each_value
 
 _BLOCK = 32
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from jaxq import checks
-from jaxq.basis import exact_matmul
+from jaxq.codes import checks
+from jaxq.tensors.basis import exact_matmul
 
 # An input that was never seen to vary counts for this share of a typical one's damping.
 _FLOOR = 0.1

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxq.progress import progress
-from jaxq.tensor import QuantizedTensor, dequantize, is_tensor
+from jaxq.support.progress import progress
+from jaxq.tensors.tensor import QuantizedTensor, dequantize, is_tensor
 
 _MOMENTUM, _SLOW_MOMENTUM = 0.9, 0.99
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.calibration.subject import Subject, fetched
-from jaxq.progress import progress
-from jaxq.tensor import QuantizedTensor, dequantize
+from jaxq.support.progress import progress
+from jaxq.tensors.tensor import QuantizedTensor, dequantize
 from jaxq.tracing.wrapping import Mixed
 
 Loss = Literal["mse", "kl"]

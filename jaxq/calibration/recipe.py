@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxq import algorithms, checks
+from jaxq import algorithms
 from jaxq.algorithms import hessians
 from jaxq.algorithms.bases import Algorithm
 from jaxq.calibration.sequence import Statistics
-from jaxq.tensor import QuantizedTensor
+from jaxq.codes import checks
+from jaxq.tensors.tensor import QuantizedTensor
 
 # Outermost first.
 _BASES: dict[str, Algorithm] = {

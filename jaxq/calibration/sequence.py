@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.algorithms.arrangement import Arrangement
-from jaxq.basis import exact_matmul
 from jaxq.calibration.operands import input_columns, weight_matrices
 from jaxq.calibration.pieces import Piece
 from jaxq.calibration.shelf import Held, Shelf
 from jaxq.calibration.stepping import Product, Run, Stepper
 from jaxq.calibration.subject import Subject, fetched
-from jaxq.progress import Progress
-from jaxq.tensor import QuantizedTensor, dequantize
+from jaxq.support.progress import Progress
+from jaxq.tensors.basis import exact_matmul
+from jaxq.tensors.tensor import QuantizedTensor, dequantize
 from jaxq.tracing.wrapping import Mixed
 
 

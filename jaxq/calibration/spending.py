@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.quantization.from_floats import quantize
-from jaxq.tensor import QuantizedTensor, grouped_values
+from jaxq.tensors.tensor import QuantizedTensor, grouped_values
 
 Options = Mapping[str, Any]
 

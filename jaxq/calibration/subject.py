@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxq import checks
 from jaxq.calibration.shelf import Shelf
+from jaxq.codes import checks
 from jaxq.tracing.wrapping import Mixed
 
 

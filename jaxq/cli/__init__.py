@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from jaxq.extras import require
+from jaxq.support.extras import require
 
 # What bad input and a bad environment raise. Anything else is a fault, and keeps its traceback.
 _EXPECTED = (ImportError, MemoryError, OSError, ValueError)

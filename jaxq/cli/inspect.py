@@ -6,8 +6,8 @@ import click
 
 from jaxq.cli.common import json_option, print_json, print_table
 from jaxq.files.loading import open_tensors
-from jaxq.progress import progress
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.progress import progress
+from jaxq.tensors.tensor import QuantizedTensor
 
 Row = dict[str, Any]
 

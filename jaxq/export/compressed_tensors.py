@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxq.codes.formats import FORMATS, IntFormat
+from jaxq.codes.packing import pack
 from jaxq.export.exact import as_integers, check_plain, checked_items, each_group
 from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, Array
 from jaxq.files.folders import CONFIG_FILE, read_json
 from jaxq.files.hugging_face.methods import GPTQ_CONFIG_FILE, QUANTIZATION_KEYS
 from jaxq.files.staging import replacing_files
 from jaxq.files.writing import SHARD_BYTES, own_shards, write_checkpoint
-from jaxq.formats import FORMATS, IntFormat
-from jaxq.packing import pack
-from jaxq.paths import naming
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.paths import naming
+from jaxq.tensors.tensor import QuantizedTensor
 
 _FITTING = "int2 to int8, uint2 to uint8 with a zero_point, float8_e4m3fn, mxfp8, mxfp4 or nvfp4"
 _EMBEDDING = re.compile(r"(embeddings?|embed_(tokens|in|positions)|\b(wte|wpe|shared))\.weight$")

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxq import checks
+from jaxq.codes import checks
+from jaxq.codes.formats import IntFormat
 from jaxq.files.container import Array
 from jaxq.files.problems import check_scales
-from jaxq.formats import IntFormat
-from jaxq.paths import naming
-from jaxq.tensor import QuantizedTensor, per_column
+from jaxq.support.paths import naming
+from jaxq.tensors.tensor import QuantizedTensor, per_column
 
 
 class Integers(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxq.codes.formats import BlockFormat, get_element, get_format, is_asymmetric
 from jaxq.files.ggml_blocks import BLOCK_TYPES, BlockType
-from jaxq.formats import BlockFormat, get_element, get_format, is_asymmetric
-from jaxq.tensor import QuantizedTensor, per_column
+from jaxq.tensors.tensor import QuantizedTensor, per_column
 
 Array = NDArray[Any]
 Parts = dict[str, Array]

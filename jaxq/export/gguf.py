@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from jaxq.export.exact import checked_items
 from jaxq.export.ggml_blocks import block_type, to_blocks
-from jaxq.extras import require
 from jaxq.files.writing import file_to_write, replacing
-from jaxq.paths import naming
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.extras import require
+from jaxq.support.paths import naming
+from jaxq.tensors.tensor import QuantizedTensor
 
 _PLAIN_TYPES = {"bfloat16": "BF16"} | {
     f"{kind}{bits}": f"{kind[0].upper()}{bits}"

@@ -9,16 +9,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxq import checks
+from jaxq.codes import checks
 from jaxq.export.exact import checked_items
 from jaxq.export.onnx_nodes import fits_n_bits, for_dequantize, for_n_bits
 from jaxq.export.onnx_writing import write_model
-from jaxq.extras import require
 from jaxq.files.folders import existing
 from jaxq.files.onnx_model import all_graphs, dtype_of, read_array, read_outline
 from jaxq.files.writing import file_to_write
-from jaxq.paths import naming
-from jaxq.tensor import QuantizedTensor, dequantize
+from jaxq.support.extras import require
+from jaxq.support.paths import naming
+from jaxq.tensors.tensor import QuantizedTensor, dequantize
 
 _ONNX_DOMAINS = ("", "ai.onnx")
 _RUNTIME_DOMAIN = "com.microsoft"

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxq.codes.packing import pack
 from jaxq.export.exact import as_integers, check_plain, each_group
 from jaxq.files.container import Array
 from jaxq.files.hugging_face.layer import FP8
-from jaxq.packing import pack
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 _FITTING = "int2 to int8, uint2 to uint8 with a zero_point, float8_e4m3fn, float8_e5m2 or mxfp8"
 # The blocks of MatMulNBits are powers of two.

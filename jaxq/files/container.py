@@ -7,9 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxq.extras import require
 from jaxq.files.folders import existing, read_json
 from jaxq.files.problems import check_is_weights
+from jaxq.support.extras import require
 
 Array = np.ndarray[Any, Any]
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxq.extras import require
+from jaxq.support.extras import require
 
 CONFIG_FILE = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxq.codes.packing import regroup
 from jaxq.files.packed import from_fields
-from jaxq.packing import regroup
 from jaxq.quantization.planning import make_plan
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 Array = jax.Array
 

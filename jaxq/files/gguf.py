@@ -10,11 +10,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxq.extras import require
 from jaxq.files.container import read_span
 from jaxq.files.ggml_blocks import BLOCK_TYPES, from_blocks
 from jaxq.files.problems import check_is_weights, check_scales, reading
 from jaxq.files.tensors import Entry, Tensors
+from jaxq.support.extras import require
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _DEEPEST = 8

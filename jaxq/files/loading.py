@@ -18,8 +18,8 @@ from jaxq.files.onnx_weights import open_onnx
 from jaxq.files.problems import reading
 from jaxq.files.tensors import Tensors
 from jaxq.models.placement import shard
-from jaxq.progress import progress
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.progress import progress
+from jaxq.tensors.tensor import QuantizedTensor
 
 Placement = Sharding | Callable[[str], Sharding | None] | None
 

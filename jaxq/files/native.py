@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq import checks
+from jaxq.codes import checks
 from jaxq.files import outlines
 from jaxq.files.container import Container
 from jaxq.files.problems import check_scales, reading
 from jaxq.files.stored_tensor import from_stored, named_dtype, to_stored
 from jaxq.files.tensors import Entry, Tensors
 from jaxq.files.writing import SHARD_BYTES, file_to_write, write_checkpoint
-from jaxq.paths import flatten_with_paths, naming
-from jaxq.progress import progress
-from jaxq.tensor import QuantizedTensor, is_tensor
+from jaxq.support.paths import flatten_with_paths, naming
+from jaxq.support.progress import progress
+from jaxq.tensors.tensor import QuantizedTensor, is_tensor
 
 METADATA_KEY = "jaxq"
 VERSION = 1

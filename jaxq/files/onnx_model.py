@@ -7,10 +7,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxq.extras import require
+from jaxq.codes.formats import FORMATS
 from jaxq.files.container import Array, read_span, stays_inside
 from jaxq.files.problems import check_is_weights, reading
-from jaxq.formats import FORMATS
+from jaxq.support.extras import require
 
 # The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxq.codes.formats import FORMATS, IntFormat
 from jaxq.files.container import Array
 from jaxq.files.onnx_model import dtype_of, read_array, read_bytes, read_outline, subgraphs
 from jaxq.files.packed import from_packed, small_codes
 from jaxq.files.problems import reading
 from jaxq.files.tensors import Entry, Tensors
-from jaxq.formats import FORMATS, IntFormat
 from jaxq.quantization.planning import GroupSize
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 
 class _Operator(NamedTuple):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from jaxq.paths import flatten_with_paths
+from jaxq.support.paths import flatten_with_paths
 
 DEEPEST = 100
 

@@ -13,18 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq import minifloat
-from jaxq.basis import Basis
+from jaxq.codes import minifloat
+from jaxq.codes.formats import FloatFormat, FormatLike, SignFormat, TableFormat
+from jaxq.codes.packing import codes_to_fields, regroup, unpack
 from jaxq.files.container import Array
 from jaxq.files.problems import NOT_FINITE
-from jaxq.formats import FloatFormat, FormatLike, SignFormat, TableFormat
-from jaxq.grid import Grid
-from jaxq.layout import Layout
-from jaxq.packing import codes_to_fields, regroup, unpack
 from jaxq.quantization.assembly import assemble
 from jaxq.quantization.given import given_grid, given_super_grid
 from jaxq.quantization.planning import GroupSize, Plan, make_plan
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.basis import Basis
+from jaxq.tensors.grid import Grid
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.tensor import QuantizedTensor
 
 Shape = tuple[int, ...]
 # From a file's array, the bits of a code and the tensor's shape, to int32 fields of that shape.

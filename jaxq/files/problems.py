@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from jaxq.tensor import QuantizedTensor, plain_grid
+from jaxq.tensors.tensor import QuantizedTensor, plain_grid
 
 NOT_FINITE = "a scale is NaN or Inf, or a code is not a number; use an undamaged copy of the tensor"
 _LFS_POINTER = b"version https://git-lfs"

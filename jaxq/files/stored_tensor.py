@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq import checks
-from jaxq.basis import LARGEST_ROTATION, Basis
+from jaxq.codes import checks
+from jaxq.codes.formats import BlockFormat, FloatFormat, IntFormat, SignFormat, TableFormat
+from jaxq.codes.packing import regroup
 from jaxq.files.packed import to_words
-from jaxq.formats import BlockFormat, FloatFormat, IntFormat, SignFormat, TableFormat
-from jaxq.grid import Grid
-from jaxq.layout import Layout
-from jaxq.packing import regroup
-from jaxq.scaling import Scaling
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.basis import LARGEST_ROTATION, Basis
+from jaxq.tensors.grid import Grid
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.scaling import Scaling
+from jaxq.tensors.tensor import QuantizedTensor
 
 _KINDS: dict[str, Any] = {
     "int": IntFormat,

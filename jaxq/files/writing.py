@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxq.extras import require
 from jaxq.files.container import index_of, shard_names
+from jaxq.support.extras import require
 
 Arrays = dict[str, np.ndarray[Any, Any]]
 

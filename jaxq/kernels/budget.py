@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste, tie
 from jaxq.kernels.tiles.plain import Tiling, empty_result
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 NARROWEST_TILE = 64
 # A tile fits a CPU's cache. On other platforms it is as large as the budget allows.

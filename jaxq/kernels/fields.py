@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jax
 
-from jaxq.formats import Format
-from jaxq.layout import Layout
-from jaxq.packing import resize, split_axis
+from jaxq.codes.formats import Format
+from jaxq.codes.packing import resize, split_axis
+from jaxq.tensors.layout import Layout
 
 
 class Piece(NamedTuple):

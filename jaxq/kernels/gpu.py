@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.formats import FloatFormat, IntFormat
-from jaxq.grid import apply_grid
-from jaxq.layout import Layout
-from jaxq.packing import resize
-from jaxq.scaling import Scaling
-from jaxq.tensor import QuantizedTensor
+from jaxq.codes.formats import FloatFormat, IntFormat
+from jaxq.codes.packing import resize
+from jaxq.tensors.grid import apply_grid
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.scaling import Scaling
+from jaxq.tensors.tensor import QuantizedTensor
 
 if TYPE_CHECKING:
     from jaxq.kernels.hopper import Plan

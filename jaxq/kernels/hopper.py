@@ -18,8 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 
-from jaxq.formats import FloatFormat
-from jaxq.layout import Layout
+from jaxq.codes.formats import FloatFormat
+from jaxq.tensors.layout import Layout
 
 TILE = 64  # The columns of weights in one tensor core instruction.
 _UNIT = 2.0**-6  # Decoding gives values in this unit, the largest that one multiply can reach.

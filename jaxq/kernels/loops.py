@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.fences import FUSES_THROUGH_BARRIERS
+from jaxq.support.fences import FUSES_THROUGH_BARRIERS
 
 Index = jax.Array | int
 Result = TypeVar("Result")

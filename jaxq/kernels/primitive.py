@@ -18,8 +18,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxq.kernels.strategy import Activations, matmul
 from jaxq.kernels.tiles.plain import result_dtype
-from jaxq.sharding import shard_count, vary_alike
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.sharding import shard_count, vary_alike
+from jaxq.tensors.tensor import QuantizedTensor
 
 dequant_dot_p = Primitive("dequant_dot")
 

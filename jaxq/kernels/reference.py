@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.tensor import QuantizedTensor, grouped_values
+from jaxq.tensors.tensor import QuantizedTensor, grouped_values
 
 
 def reference_dot(x: jax.Array, q: QuantizedTensor) -> jax.Array:

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats import Format, TableFormat
+from jaxq.codes.formats import Format, TableFormat
+from jaxq.codes.tables import polynomial
 from jaxq.kernels import budget
 from jaxq.kernels.gpu import fits_hopper, has_hopper, hopper_dot
 from jaxq.kernels.loops import tie
@@ -26,8 +27,7 @@ from jaxq.kernels.rows.lookup import fits_lookup, lookup_bytes, lookup_row
 from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.int8 import LONGEST_DEPTH, int8_tiles
 from jaxq.kernels.tiles.sharded import by_slabs
-from jaxq.tables import polynomial
-from jaxq.tensor import QuantizedTensor, per_column
+from jaxq.tensors.tensor import QuantizedTensor, per_column
 
 Activations = Literal["int8"] | None
 Kernel = Callable[[jax.Array, QuantizedTensor], jax.Array]

@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 
 import jaxq
-from jaxq.formats import BlockFormat, Format, FormatLike
+from jaxq.codes.formats import BlockFormat, Format, FormatLike
+from jaxq.codes.packing import resize
 from jaxq.llm.config import Config
-from jaxq.packing import resize
 
 TILE = 64
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
-from jaxq.extras import require
 from jaxq.llm.tokenizer import Tokenizer
+from jaxq.support.extras import require
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 

@@ -9,8 +9,8 @@ from jaxq.files.folders import CONFIG_FILE
 from jaxq.files.hugging_face.layer import FLOATS
 from jaxq.files.tensors import Tensors
 from jaxq.llm.matrices import Stored
-from jaxq.progress import progress
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.progress import progress
+from jaxq.tensors.tensor import QuantizedTensor
 
 # RoPE's frequencies follow from the config, and the others only round activations.
 _NOT_NEEDED = ("rotary_emb.inv_freq", "input_scale", "input_global_scale", "k_scale", "v_scale")

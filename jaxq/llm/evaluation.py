@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq import checks
+from jaxq.codes import checks
 from jaxq.llm.chunks import chunks as cut
 from jaxq.llm.model import Model
-from jaxq.progress import progress
+from jaxq.support.progress import progress
 
 
 class Estimate(NamedTuple):

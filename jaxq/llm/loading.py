@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxq
+from jaxq.codes.formats import FormatLike
 from jaxq.files.folders import CONFIG_FILE, ModelFiles, existing
 from jaxq.files.gguf import open_gguf
 from jaxq.files.loading import locate, open_tensors
 from jaxq.files.problems import reading
-from jaxq.formats import FormatLike
 from jaxq.llm.cache import get_storage
 from jaxq.llm.checkpoint import Checkpoint
 from jaxq.llm.config import GENERATION_FILE, Config, read_config
@@ -31,9 +31,9 @@ from jaxq.llm.tokenizer import (
     read_tokenizer,
 )
 from jaxq.llm.weights import read_weights
-from jaxq.paths import naming
 from jaxq.quantization.fitting import Method
 from jaxq.quantization.planning import GroupSize
+from jaxq.support.paths import naming
 
 Source = str | os.PathLike[str]
 

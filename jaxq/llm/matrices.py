@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxq.checks import to_device
-from jaxq.tensor import QuantizedTensor, per_column
+from jaxq.codes.checks import to_device
+from jaxq.tensors.tensor import QuantizedTensor, per_column
 
 Matrix: TypeAlias = jax.Array | QuantizedTensor  # Always [out, in].
 # Matrices that share an input and could not be joined. Their results are.

@@ -19,7 +19,7 @@ from jaxq.llm.generation import Tokens, cache_slots, continuations, sequence_log
 from jaxq.llm.sampling import make_sampler
 from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxq.llm.weights import Weights, check_weights
-from jaxq.tensor import is_tensor
+from jaxq.tensors.tensor import is_tensor
 
 Prompt: TypeAlias = str | Messages
 

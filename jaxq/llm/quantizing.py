@@ -12,14 +12,14 @@ import numpy as np
 import jaxq
 from jaxq.calibration.recipe import Recipe
 from jaxq.calibration.spending import check_bits
-from jaxq.formats import FormatLike
+from jaxq.codes.formats import FormatLike
 from jaxq.llm import chunks
 from jaxq.llm.generation import Tokens
 from jaxq.llm.gguf.metadata import from_config
 from jaxq.llm.gguf.vocabulary import from_tokenizer
 from jaxq.llm.model import Model
-from jaxq.progress import progress
-from jaxq.tensor import is_tensor
+from jaxq.support.progress import progress
+from jaxq.tensors.tensor import is_tensor
 
 DEFAULT_BITS = 4.5
 _CHUNKS = 32

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq import checks
-from jaxq.rounding import TINY, from_bits
+from jaxq.codes import checks
+from jaxq.codes.rounding import TINY, from_bits
 
 _SEEDS = 2**32
 

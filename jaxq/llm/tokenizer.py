@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jaxq.extras import require
 from jaxq.files.folders import read_json
 from jaxq.llm.config import Fields
+from jaxq.support.extras import require
 
 TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxq.checks import to_device
+from jaxq.codes.checks import to_device
 from jaxq.files.slabs import Slabs
 from jaxq.llm.checkpoint import Checkpoint
 from jaxq.llm.config import Config
@@ -19,8 +19,8 @@ from jaxq.llm.matrices import (
     parts_of,
     take_rows,
 )
-from jaxq.paths import naming
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.paths import naming
+from jaxq.tensors.tensor import QuantizedTensor
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jaxq.algorithms import allocate, tune_scales
 from jaxq.algorithms.arrangement import Arrangement
 from jaxq.algorithms.tuning import check_batches
-from jaxq.basis import Basis
 from jaxq.calibration import spending
 from jaxq.calibration.effects import Loss, divergence, effects
 from jaxq.calibration.recipe import Recipe
@@ -24,9 +23,10 @@ from jaxq.calibration.subject import Subject, fetched, shelved
 from jaxq.models.plan import ModelPlan, shaped
 from jaxq.models.selection import Options
 from jaxq.models.usage import Usage, find_usage
-from jaxq.paths import flatten_with_paths, naming
 from jaxq.quantization.from_floats import quantize
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.paths import flatten_with_paths, naming
+from jaxq.tensors.basis import Basis
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.wrapping import Mixed, is_weight, wrap
 
 # For a budget, a few batches round every weight once, and a few others measure the effects.

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxq.paths import flatten_with_paths
-from jaxq.regrouping import SplitGroupError, with_border
-from jaxq.sharding import leaf_specs, shard_count
-from jaxq.tensor import QuantizedTensor, per_column
+from jaxq.support.paths import flatten_with_paths
+from jaxq.support.sharding import leaf_specs, shard_count
+from jaxq.tensors.regrouping import SplitGroupError, with_border
+from jaxq.tensors.tensor import QuantizedTensor, per_column
 from jaxq.tracing.view import Adapted
 from jaxq.tracing.wrapping import is_weight
 

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxq.formats import FormatLike, get_format
+from jaxq.codes.formats import FormatLike, get_format
 from jaxq.models import reasons
 from jaxq.models.selection import Options, Rules, select
 from jaxq.models.usage import find_usage
-from jaxq.paths import flatten_with_paths, naming
 from jaxq.quantization.fake import fake_quantize
 from jaxq.quantization.from_floats import quantize
+from jaxq.support.paths import flatten_with_paths, naming
 from jaxq.tracing import modules
 from jaxq.tracing.wrapping import is_weight
 

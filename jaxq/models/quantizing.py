@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, get_args
 
-from jaxq import checks
 from jaxq.calibration.effects import Loss
 from jaxq.calibration.recipe import Recipe
 from jaxq.calibration.spending import check_bits
-from jaxq.formats import FormatLike
+from jaxq.codes import checks
+from jaxq.codes.formats import FormatLike
 from jaxq.models.calibrated import Budget, quantize_calibrated
 from jaxq.models.plan import plan_model
 from jaxq.models.selection import Rules
-from jaxq.paths import flatten_with_paths, match_rules
+from jaxq.support.paths import flatten_with_paths, match_rules
 from jaxq.tracing.wrapping import is_weight
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq import checks
+from jaxq.codes import checks
 from jaxq.models.usage import watch
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.view import View

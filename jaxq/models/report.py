@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq.codes.rounding import divide
 from jaxq.models import reasons
-from jaxq.paths import flatten_with_paths
-from jaxq.rounding import divide
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.paths import flatten_with_paths
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.view import Adapted, View
 from jaxq.tracing.wrapping import is_weight
 

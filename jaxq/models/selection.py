@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats import FormatLike, get_format
-from jaxq.paths import match_rules, naming
+from jaxq.codes.formats import FormatLike, get_format
+from jaxq.support.paths import match_rules, naming
 
 # The arguments of `quantize`.
 Options = Mapping[str, Any]

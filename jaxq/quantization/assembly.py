@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq import checks, minifloat
-from jaxq.basis import Basis
-from jaxq.formats import FloatFormat, FormatLike, SignFormat, SuperGroupSize, get_element
-from jaxq.grid import Grid
-from jaxq.packing import codes_to_fields, in_runs, saturate
+from jaxq.codes import checks, minifloat
+from jaxq.codes.formats import FloatFormat, FormatLike, SignFormat, SuperGroupSize, get_element
+from jaxq.codes.packing import codes_to_fields, in_runs, saturate
 from jaxq.quantization.given import given_grid, given_super_grid
 from jaxq.quantization.planning import GroupSize, Plan, make_plan
-from jaxq.tensor import QuantizedTensor, spread
+from jaxq.tensors.basis import Basis
+from jaxq.tensors.grid import Grid
+from jaxq.tensors.tensor import QuantizedTensor, spread
 
 
 def from_codes(

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxq import checks
-from jaxq.formats import FormatLike
+from jaxq.codes import checks
+from jaxq.codes.formats import FormatLike
+from jaxq.codes.rounding import divide
 from jaxq.quantization.from_floats import quantize
-from jaxq.rounding import divide
-from jaxq.tensor import dequantize, grid_of_each_value
+from jaxq.tensors.tensor import dequantize, grid_of_each_value
 
 
 def fake_quantize(x: ArrayLike, format: FormatLike, **options: Any) -> jax.Array:

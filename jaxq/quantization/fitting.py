@@ -12,11 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats import Format, IntFormat, SignFormat, is_asymmetric
-from jaxq.grid import Grid, apply_grid, nearest_values
-from jaxq.quantization.ranges import value_range
-from jaxq.quantization.signs import best_sign_scale
-from jaxq.rounding import (
+from jaxq.codes.formats import Format, IntFormat, SignFormat, is_asymmetric
+from jaxq.codes.rounding import (
     TINY,
     as_bits,
     divide,
@@ -26,6 +23,9 @@ from jaxq.rounding import (
     round_magnitude,
     sortable,
 )
+from jaxq.quantization.ranges import value_range
+from jaxq.quantization.signs import best_sign_scale
+from jaxq.tensors.grid import Grid, apply_grid, nearest_values
 
 Method = Literal["minmax", "percentile", "mse"]
 

@@ -10,20 +10,20 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq import checks
-from jaxq.fences import stored
-from jaxq.formats import FormatLike, SuperGroupSize
-from jaxq.grid import Grid, to_fields
-from jaxq.layout import Layout
-from jaxq.packing import codes_to_fields, resize
+from jaxq.codes import checks
+from jaxq.codes.formats import FormatLike, SuperGroupSize
+from jaxq.codes.packing import codes_to_fields, resize
+from jaxq.codes.rounding import FLOAT32_MAX, Rounding
 from jaxq.quantization.assembly import assemble
 from jaxq.quantization.fitting import Fit, Method
 from jaxq.quantization.given import given_grid, given_super_grid
 from jaxq.quantization.pieces import by_groups, tile_width
 from jaxq.quantization.planning import GroupSize, Plan, make_plan
 from jaxq.quantization.tensor_fitting import fit_scales, group_ranges
-from jaxq.rounding import FLOAT32_MAX, Rounding
-from jaxq.tensor import QuantizedTensor, per_column, plain_grid
+from jaxq.support.fences import stored
+from jaxq.tensors.grid import Grid, to_fields
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.tensor import QuantizedTensor, per_column, plain_grid
 
 _HOST_TILE_SIZE = 1 << 21
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq import checks, minifloat
-from jaxq.formats import FloatFormat, IntFormat
+from jaxq.codes import checks, minifloat
+from jaxq.codes.formats import FloatFormat, IntFormat
 from jaxq.quantization.planning import Plan
 
 

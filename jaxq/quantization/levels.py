@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq import minifloat
-from jaxq.formats import FloatFormat
-from jaxq.grid import Grid
-from jaxq.packing import in_runs, repeat
+from jaxq.codes import minifloat
+from jaxq.codes.formats import FloatFormat
+from jaxq.codes.packing import in_runs, repeat
+from jaxq.codes.rounding import TINY, divide, round_magnitude
 from jaxq.quantization.planning import Plan
-from jaxq.rounding import TINY, divide, round_magnitude
+from jaxq.tensors.grid import Grid
 
 
 def to_levels(

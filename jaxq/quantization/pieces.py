@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.packing import merge_axes, split_axis
-from jaxq.sharding import spec_of
+from jaxq.codes.packing import merge_axes, split_axis
+from jaxq.support.sharding import spec_of
 
 # A tile, and the few temporaries made from it, stay in a CPU's cache.
 _TILE_SIZE = 1 << 19

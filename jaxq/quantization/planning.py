@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, Literal
 
-from jaxq import checks
-from jaxq.formats import (
+from jaxq.codes import checks
+from jaxq.codes.formats import (
     BlockFormat,
     FloatFormat,
     FormatLike,
@@ -15,8 +15,8 @@ from jaxq.formats import (
     get_scale_format,
     super_run,
 )
-from jaxq.layout import Layout
-from jaxq.scaling import Scaling
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.scaling import Scaling
 
 GroupSize = int | tuple[int, int] | Literal["channel", "tensor"]
 

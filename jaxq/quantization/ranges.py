@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxq.codes.rounding import as_bits, from_bits, sortable
 from jaxq.quantization.pieces import by_groups
-from jaxq.rounding import as_bits, from_bits, sortable
 
 _LEAST, _MOST = np.int32(-(2**31)), np.int32(2**31 - 1)
 _RUN = 32

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.formats import Format, SignFormat
-from jaxq.rounding import absmax, divide, from_bits, inverse_power, magnitude_bits
+from jaxq.codes.formats import Format, SignFormat
+from jaxq.codes.rounding import absmax, divide, from_bits, inverse_power, magnitude_bits
 
 # XLA:CPU sorts slowly, but vectorizes a sorting network. Longer ones take too long to compile.
 _LONGEST_NETWORK = 32

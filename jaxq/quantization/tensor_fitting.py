@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats import FloatFormat, SignFormat, is_power_of_two
-from jaxq.grid import Grid
-from jaxq.layout import Layout
+from jaxq.codes.formats import FloatFormat, SignFormat, is_power_of_two
+from jaxq.codes.rounding import TINY, divide, largest_value
 from jaxq.quantization.fitting import Fit, cover, fit_grid, fits
 from jaxq.quantization.levels import to_levels
 from jaxq.quantization.pieces import by_groups, by_tiles
 from jaxq.quantization.planning import Plan
 from jaxq.quantization.ranges import value_range
 from jaxq.quantization.signs import in_one_pass
-from jaxq.rounding import TINY, divide, largest_value
+from jaxq.tensors.grid import Grid
+from jaxq.tensors.layout import Layout
 
 Range = tuple[jax.Array, jax.Array]
 

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxq.regrouping import SplitGroupError
+from jaxq.tensors.regrouping import SplitGroupError
 from jaxq.tracing import jaxprs
 from jaxq.tracing.calls import CALLS, VIEW_CALLS
 from jaxq.tracing.joined import JOINING, ON_JOINED, Joined, is_view, views_in

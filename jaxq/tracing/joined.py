@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxq.sharding import vary_alike
+from jaxq.support.sharding import vary_alike
 from jaxq.tracing import jaxprs
 from jaxq.tracing.view import NoRuleError, View, with_size
 

@@ -9,11 +9,11 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from jaxq.codes.rounding import TINY
 from jaxq.kernels.strategy import Activations
 from jaxq.ops import dot
 from jaxq.quantization.from_floats import quantize
-from jaxq.rounding import TINY
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.view import View
 
 OnDequantize = Literal["error", "warn", "allow"]

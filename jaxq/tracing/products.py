@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.packing import resize
-from jaxq.regrouping import join_groups
-from jaxq.rounding import at_least_float32
-from jaxq.sharding import shard_count, spec_of
-from jaxq.tensor import QuantizedTensor
+from jaxq.codes.packing import resize
+from jaxq.codes.rounding import at_least_float32
+from jaxq.support.sharding import shard_count, spec_of
+from jaxq.tensors.regrouping import join_groups
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.view import NoRuleError, View
 
 # `x @ q` for the view's weight, with the activations that the caller chose.

@@ -16,10 +16,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
+from jaxq.codes.rounding import at_least_float32
 from jaxq.contraction import is_explicit_matrix
 from jaxq.ops import dot
-from jaxq.rounding import at_least_float32
-from jaxq.sharding import compiler_sharded, resharded
+from jaxq.support.sharding import compiler_sharded, resharded
 from jaxq.tracing.convolution import convolve
 from jaxq.tracing.jaxprs import result_type
 from jaxq.tracing.policy import Policy

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.regrouping import cut_groups, split_groups, with_border
-from jaxq.sharding import leaf_specs, shard_count
-from jaxq.tensor import QuantizedTensor, dequantize, per_column
+from jaxq.support.sharding import leaf_specs, shard_count
+from jaxq.tensors.regrouping import cut_groups, split_groups, with_border
+from jaxq.tensors.tensor import QuantizedTensor, dequantize, per_column
 
 
 class NoRuleError(Exception):

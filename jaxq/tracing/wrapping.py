@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq import checks
+from jaxq.codes import checks
 from jaxq.kernels.strategy import Activations
-from jaxq.paths import flatten_with_paths
-from jaxq.tensor import QuantizedTensor
+from jaxq.support.paths import flatten_with_paths
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing import modules
 from jaxq.tracing.interpreter import Interpreter
 from jaxq.tracing.joined import is_view

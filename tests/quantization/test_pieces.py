@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from jaxq import dequantize, quantize
-from jaxq.fences import FUSES_THROUGH_BARRIERS
 from jaxq.quantization import from_floats, pieces, ranges
+from jaxq.support.fences import FUSES_THROUGH_BARRIERS
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from jaxq.files.hugging_face.layer import (
     supported,
 )
 from jaxq.files.packed import Shape, small_codes
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 _NIBBLE_OF_OUTPUT = np.array([0, 4, 1, 5, 2, 6, 3, 7], np.int32)
 

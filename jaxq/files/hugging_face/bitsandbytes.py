@@ -6,11 +6,11 @@ import math
 import jax
 import numpy as np
 
+from jaxq.codes.formats import FORMATS, TableFormat
 from jaxq.files.container import Array
 from jaxq.files.hugging_face.layer import FLOATS, Config, Layer, Reader, count, supported
 from jaxq.files.packed import Shape, from_packed, in_rows
-from jaxq.formats import FORMATS, TableFormat
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 _STATES = (".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsandbytes__fp4")
 

@@ -18,7 +18,7 @@ from jaxq.files.hugging_face.layer import (
 )
 from jaxq.files.packed import Shape, from_packed, small_codes
 from jaxq.quantization.planning import GroupSize
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 _FORMATS = tuple(
     f"{kind}-quantized"

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxq.files.hugging_face.layer import FLOATS, FP8, Layer, Reader, count
 from jaxq.files.packed import from_packed
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 _POWERS_OF_TWO = "float8_e8m0fnu"
 

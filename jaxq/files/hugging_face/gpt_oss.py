@@ -2,7 +2,7 @@
 
 from jaxq.files.hugging_face.layer import Layer, Reader
 from jaxq.files.packed import from_packed
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 
 def _read(layer: Layer) -> QuantizedTensor:

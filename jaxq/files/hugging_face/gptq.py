@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxq.codes.packing import regroup
 from jaxq.files.container import Array
 from jaxq.files.hugging_face.layer import (
     FLOATS,
@@ -16,8 +17,7 @@ from jaxq.files.hugging_face.layer import (
     word_count,
 )
 from jaxq.files.packed import Shape, from_packed, small_codes
-from jaxq.packing import regroup
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 
 def _version(config: Config) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from jaxq.files.container import Array, Container
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 Config = dict[str, Any]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxq.files.hugging_face.layer import FLOATS, Layer, Reader, count, supported
 from jaxq.files.packed import from_packed
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 # The bits of each mode that has one-byte scales and no offsets. MLX and jaxq name them alike.
 _BLOCK_MODES = {"mxfp4": 4, "mxfp8": 8, "nvfp4": 4}

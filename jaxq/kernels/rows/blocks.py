@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.grid import Grid
 from jaxq.kernels.fields import split_blocks
 from jaxq.kernels.loops import own_loop
 from jaxq.kernels.sums import add, largest_divisor, sum_leading
-from jaxq.layout import Layout
-from jaxq.tensor import QuantizedTensor, plain_grid
+from jaxq.tensors.grid import Grid
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.tensor import QuantizedTensor, plain_grid
 
 
 @dataclasses.dataclass(frozen=True)

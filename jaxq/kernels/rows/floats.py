@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats import FloatFormat, Format
-from jaxq.grid import Grid, code_nearest_zero, field_values
+from jaxq.codes.formats import FloatFormat, Format
+from jaxq.codes.packing import resize
+from jaxq.codes.rounding import as_bits, from_bits
 from jaxq.kernels import budget
 from jaxq.kernels.fields import Piece, aligned, centred_ladder, find_pieces, middle_field
 from jaxq.kernels.rows import blocks
 from jaxq.kernels.sums import STREAMS, add
-from jaxq.layout import Layout
-from jaxq.packing import resize
-from jaxq.rounding import as_bits, from_bits
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.grid import Grid, code_nearest_zero, field_values
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.tensor import QuantizedTensor
 
 _EXPONENT_MASK, _TWO_TO_23 = 0x7F800000, 0x4B000000
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.grid import Grid
+from jaxq.codes.rounding import TINY, from_bits, magnitude_bits
 from jaxq.kernels.fields import (
     aligned,
     centred_ladder,
@@ -23,9 +23,9 @@ from jaxq.kernels.fields import (
 from jaxq.kernels.loops import own_loop
 from jaxq.kernels.rows import blocks
 from jaxq.kernels.sums import STREAMS, add, fold, sum_leading
-from jaxq.layout import Layout
-from jaxq.rounding import TINY, from_bits, magnitude_bits
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.grid import Grid
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.tensor import QuantizedTensor
 
 _INT16_MAX = (1 << 15) - 1
 # With wider fields, exact products would leave x too little of a 16-bit lane.

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.formats import TableFormat
+from jaxq.codes.formats import TableFormat
 from jaxq.kernels.fields import (
     find_pieces,
     split_blocks,
 )
 from jaxq.kernels.loops import own_loop
 from jaxq.kernels.sums import add, sum_leading
-from jaxq.layout import Layout
-from jaxq.tensor import QuantizedTensor, plain_grid
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.tensor import QuantizedTensor, plain_grid
 
 # The words to a partial sum. XLA does not fuse more than `sums.STREAMS` gathers into a loop.
 _WORDS = 4

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxq.codes.rounding import TINY
 from jaxq.kernels.loops import Index, cut, in_pieces, paste
 from jaxq.kernels.sums import add
 from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.int8_weights import Int8Tile, dither, group_factors, int8_tile
 from jaxq.kernels.tiles.outliers import Rounded, round_rows
 from jaxq.kernels.tiles.plain import Tiling
-from jaxq.rounding import TINY
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor
 
 # Sums of this many products of two int8 codes cannot overflow int32.
 LONGEST_DEPTH = (1 << 17) - 1

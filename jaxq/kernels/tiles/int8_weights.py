@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.formats import Format
-from jaxq.grid import Grid, apply_grid, field_values
+from jaxq.codes.formats import Format
+from jaxq.codes.rounding import TINY
 from jaxq.kernels.fields import centred_ladder, middle_field
 from jaxq.kernels.loops import Index
 from jaxq.kernels.sums import fold_leading
 from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.outliers import INT8_MAX, round_to_int8
-from jaxq.rounding import TINY
-from jaxq.tensor import QuantizedTensor
+from jaxq.tensors.grid import Grid, apply_grid, field_values
+from jaxq.tensors.tensor import QuantizedTensor
 
 # How many columns stand for the whole matrix.
 _SAMPLE_COLUMNS = 256

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq.packing import resize
-from jaxq.rounding import TINY, as_bits, divide, from_bits, magnitude_bits
+from jaxq.codes.packing import resize
+from jaxq.codes.rounding import TINY, as_bits, divide, from_bits, magnitude_bits
 
 INT8_MAX = 127
 _TINY_BITS, _LARGEST_BITS = 0x00800000, 0x7F7FFFFF

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.formats import Format
-from jaxq.grid import Grid, apply_grid, field_values
+from jaxq.codes.formats import Format
+from jaxq.codes.packing import split_axis
 from jaxq.kernels.fields import middle_field, split_blocks
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.kernels.sums import add, largest_divisor
-from jaxq.layout import Layout
-from jaxq.packing import split_axis
-from jaxq.tensor import QuantizedTensor, plain_grid
+from jaxq.tensors.grid import Grid, apply_grid, field_values
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.tensor import QuantizedTensor, plain_grid
 
 # From int32 fields and their grid to the entries of a tile.
 Decode = Callable[[jax.Array, Grid], jax.Array]

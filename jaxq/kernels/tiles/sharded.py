@@ -9,11 +9,11 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxq.codes.packing import merge_axes, split_axis
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.kernels.sums import largest_divisor
 from jaxq.kernels.tiles import plain
-from jaxq.packing import merge_axes, split_axis
-from jaxq.tensor import QuantizedTensor, plain_grid
+from jaxq.tensors.tensor import QuantizedTensor, plain_grid
 
 
 def by_slabs(x: jax.Array, q: QuantizedTensor, tiling: plain.Tiling, devices: int) -> jax.Array:

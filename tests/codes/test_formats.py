@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxq import BlockFormat, FloatFormat, IntFormat, TableFormat, get_format
-from jaxq.formats import FORMATS
+from jaxq.codes.formats import FORMATS
 
 FLOATS = [name for name in FORMATS if name.startswith("float") and hasattr(ml_dtypes, name)]
 

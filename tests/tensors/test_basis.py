@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxq
-from jaxq.basis import Basis
+from jaxq.tensors.basis import Basis
 
 RNG = np.random.default_rng(0)
 LENGTH = 64

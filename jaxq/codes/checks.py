@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxq.formats import FloatFormat, Format, TableFormat
+from jaxq.codes.formats import FloatFormat, Format, TableFormat
 
 AnyArray = jax.Array | np.ndarray[Any, Any]
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.rounding import TINY, Rounding
-from jaxq.tables import look_up
+from jaxq.codes.rounding import TINY, Rounding
+from jaxq.codes.tables import look_up
 
 
 def nearest_entry(

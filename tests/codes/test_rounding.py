@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxq.rounding import absmax, divide, round_magnitude
+from jaxq.codes.rounding import absmax, divide, round_magnitude
 
 
 class VariantsTest(chex.TestCase):

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
-from jaxq.sharding import compiler_sharded, spec_of
+from jaxq.support.sharding import compiler_sharded, spec_of
 
 LARGEST_ROTATION = 1 << 12
 

@@ -16,12 +16,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxq import minifloat
-from jaxq.formats import BlockFormat, FloatFormat, IntFormat, ScaleFormat, is_power_of_two
-from jaxq.grid import Grid
-from jaxq.layout import Layout
-from jaxq.packing import repeat
-from jaxq.rounding import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS, from_bits, magnitude_bits
+from jaxq.codes import minifloat
+from jaxq.codes.formats import BlockFormat, FloatFormat, IntFormat, ScaleFormat, is_power_of_two
+from jaxq.codes.packing import repeat
+from jaxq.codes.rounding import FLOAT32_BIAS, FLOAT32_MANTISSA_BITS, from_bits, magnitude_bits
+from jaxq.tensors.grid import Grid
+from jaxq.tensors.layout import Layout
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,15 +12,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq import checks
-from jaxq.basis import Basis
-from jaxq.formats import BlockFormat, Format
-from jaxq.grid import Grid, apply_grid, field_values
-from jaxq.layout import Layout
-from jaxq.packing import fields_to_codes, repeat
-from jaxq.rounding import divide, largest_value
-from jaxq.scaling import Scaling
-from jaxq.sharding import compiler_sharded, spec_of
+from jaxq.codes import checks
+from jaxq.codes.formats import BlockFormat, Format
+from jaxq.codes.packing import fields_to_codes, repeat
+from jaxq.codes.rounding import divide, largest_value
+from jaxq.support.sharding import compiler_sharded, spec_of
+from jaxq.tensors.basis import Basis
+from jaxq.tensors.grid import Grid, apply_grid, field_values
+from jaxq.tensors.layout import Layout
+from jaxq.tensors.scaling import Scaling
 
 
 @jax.tree_util.register_dataclass

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.formats import FloatFormat
-from jaxq.rounding import (
+from jaxq.codes.formats import FloatFormat
+from jaxq.codes.rounding import (
     FLOAT32_BIAS,
     FLOAT32_MANTISSA_BITS,
     Rounding,

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.packing import repeat, resize
-from jaxq.tensor import QuantizedTensor
+from jaxq.codes.packing import repeat, resize
+from jaxq.tensors.tensor import QuantizedTensor
 
 _BLOCK = 32
 

@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxq import checks
-from jaxq.formats import Format, FormatLike, get_element
+from jaxq.codes import checks
+from jaxq.codes.formats import Format, FormatLike, get_element
 
 
 def pack(codes: ArrayLike, format: FormatLike, offset_binary: bool = False) -> jax.Array:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxq import minifloat
-from jaxq.formats import FloatFormat, Format, TableFormat
-from jaxq.nearest import nearest_entry, nearest_value
-from jaxq.rounding import Rounding, divide, round_to_integer
-from jaxq.tables import look_up
+from jaxq.codes import minifloat
+from jaxq.codes.formats import FloatFormat, Format, TableFormat
+from jaxq.codes.nearest import nearest_entry, nearest_value
+from jaxq.codes.rounding import Rounding, divide, round_to_integer
+from jaxq.codes.tables import look_up
 
 
 class Grid(NamedTuple):

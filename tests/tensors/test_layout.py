@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxq import IntFormat
-from jaxq.layout import Layout
+from jaxq.tensors.layout import Layout
 
 
 def layout_for(bits, length, group_size):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxq import checks, minifloat
-from jaxq.formats import FloatFormat, FormatLike, TableFormat, get_element
-from jaxq.nearest import nearest_entry
-from jaxq.rounding import FLOAT32_MAX
-from jaxq.tables import look_up
+from jaxq.codes import checks, minifloat
+from jaxq.codes.formats import FloatFormat, FormatLike, TableFormat, get_element
+from jaxq.codes.nearest import nearest_entry
+from jaxq.codes.rounding import FLOAT32_MAX
+from jaxq.codes.tables import look_up
 
 
 def encode(x: ArrayLike, format: FormatLike, saturate: bool = True) -> jax.Array:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxq import FloatFormat, decode, encode
-from jaxq.formats import FORMATS
+from jaxq.codes.formats import FORMATS
 
 FLOATS = [name for name in FORMATS if name.startswith("float") and hasattr(ml_dtypes, name)]
 ALL_16_BITS = np.arange(2**16, dtype=np.uint16)

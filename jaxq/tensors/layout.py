@@ -23,8 +23,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.formats import Format
-from jaxq.packing import merge_axes, regroup, resize, split_axis
+from jaxq.codes.formats import Format
+from jaxq.codes.packing import merge_axes, regroup, resize, split_axis
 
 _BLOCK = 32
 

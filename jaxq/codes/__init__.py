@@ -1,0 +1,1 @@
+"""Number formats, and the ways between numbers, codes and packed bits."""

@@ -1,0 +1,1 @@
+"""`QuantizedTensor`, and the parts that describe one."""
