@@ -9,7 +9,7 @@ def require(package: str, extra: str) -> ModuleType:
         return importlib.import_module(package)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"this needs {package}; in a clone of jaxq, run pip install '.[{extra}]'. Language "
-            "models need all of jaxq[llm]",
+            f"this needs {package}, which comes with jaxq[{extra}]; in a clone of jaxq, run "
+            f'pip install ".[{extra}]"',
             name=package,
         ) from error
