@@ -6,7 +6,7 @@ import click
 
 from jaxq.cli.common import json_option, print_json, print_table
 from jaxq.files.loading import open_tensors
-from jaxq.support.progress import progress
+from jaxq.files.sources import locate
 from jaxq.tensors.tensor import QuantizedTensor
 
 Row = dict[str, Any]
@@ -22,10 +22,8 @@ def inspect(source: str, summary: bool, as_json: bool) -> None:
     PATH is anything that jaxq.load opens: a file, a model's folder or a hub id. Every tensor is
     read, one at a time, so a damaged one is found.
     """
-    tensors = open_tensors(source)
-    leaves = (
-        (name, tensors[name]) for name in progress(list(tensors), tensors.path.name, "tensors read")
-    )
+    tensors = open_tensors(locate(source))
+    leaves = ((name, tensors[name]) for name in tensors.names())
     rows = [_describe(name, leaf) for name, leaf in leaves if hasattr(leaf, "nbytes")]
     formats = dict.fromkeys(row["format"] for row in rows)
     totals = [_total(name, [row for row in rows if row["format"] == name]) for name in formats]

@@ -1,6 +1,5 @@
 """A folder in the compressed-tensors format, which transformers and vLLM load."""
 
-import glob
 import json
 import os
 import re
@@ -13,11 +12,12 @@ import numpy as np
 from jaxq.codes.formats import FORMATS, IntFormat
 from jaxq.codes.packing import pack
 from jaxq.export.exact import as_integers, check_plain, checked_items, each_group
-from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE, Array
+from jaxq.files.arrays import Array
+from jaxq.files.container import SINGLE_FILE
 from jaxq.files.folders import CONFIG_FILE, read_json
 from jaxq.files.hugging_face.methods import GPTQ_CONFIG_FILE, QUANTIZATION_KEYS
-from jaxq.files.staging import replacing_files
-from jaxq.files.writing import SHARD_BYTES, own_shards, write_checkpoint
+from jaxq.files.staging import replacing_model
+from jaxq.files.writing import SHARD_BYTES, write_checkpoint
 from jaxq.support.paths import naming
 from jaxq.tensors.tensor import QuantizedTensor
 
@@ -61,10 +61,7 @@ def to_compressed_tensors(
             groups.setdefault(repr(group), group)["targets"].append(name.removesuffix(".weight"))
             yield from ((name + part, array) for part, array in parts.items())
 
-    target = Path(folder).expanduser()
-    shards = [glob.escape(shard.name) for shard in own_shards(target / SINGLE_FILE)]
-    stale = SINGLE_FILE, SINGLE_FILE + INDEX_SUFFIX, GPTQ_CONFIG_FILE, *shards
-    with replacing_files(target, stale) as draft:
+    with replacing_model(Path(folder).expanduser(), [GPTQ_CONFIG_FILE]) as draft:
         write_checkpoint(draft / SINGLE_FILE, arrays(), lambda: {"format": "pt"}, SHARD_BYTES)
         if groups:
             fields["quantization_config"] = _describe(list(groups.values()))

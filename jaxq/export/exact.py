@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxq.codes import checks
 from jaxq.codes.formats import IntFormat
-from jaxq.files.container import Array
+from jaxq.files.arrays import Array
 from jaxq.files.problems import check_scales
 from jaxq.support.paths import naming
 from jaxq.tensors.tensor import QuantizedTensor, per_column

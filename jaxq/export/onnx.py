@@ -13,8 +13,11 @@ from jaxq.codes import checks
 from jaxq.export.exact import checked_items
 from jaxq.export.onnx_nodes import fits_n_bits, for_dequantize, for_n_bits
 from jaxq.export.onnx_writing import write_model
-from jaxq.files.folders import existing
-from jaxq.files.onnx_model import all_graphs, dtype_of, read_array, read_outline
+from jaxq.files.arrays import FLOATS
+from jaxq.files.names import new_name
+from jaxq.files.onnx.model import all_graphs, dtype_of, read_array
+from jaxq.files.onnx.outline import read_outline
+from jaxq.files.problems import existing
 from jaxq.files.writing import file_to_write
 from jaxq.support.extras import require
 from jaxq.support.paths import naming
@@ -67,7 +70,7 @@ def to_onnx(
     _remove(graph.initializer, {*operands, *arrays})
     _remove(graph.input, set(operands))
     for name, (constants, attributes, _) in operands.items():
-        inputs = [_new_name(f"{name}_{part}", taken) for part in _PARTS[: len(constants)]]
+        inputs = [new_name(f"{name}_{part}", taken) for part in _PARTS[: len(constants)]]
         arrays |= dict(zip(inputs, constants, strict=True))
         if "bits" in attributes:
             products[name] = inputs, attributes | {"accuracy_level": 4 if activations else 0}
@@ -92,7 +95,7 @@ def _check_replaces(tensor: Any, name: str, floats: dict[str, Any], source: Path
     if not isinstance(tensor, QuantizedTensor):
         if not np.array_equal(tensor.astype(dtype), tensor, equal_nan=True):
             raise ValueError(f"it would be rounded to the initializer's {dtype}; cast it first")
-    elif dtype.name not in ("float32", "float16", "bfloat16") or not tensor.size:
+    elif dtype.name not in FLOATS or not tensor.size:
         raise ValueError(f"the initializer is {dtype}{list(shape)}, and not weights; leave it out")
     elif shape == shape[::-1] and len(shape) == 2:  # Its shape cannot show that it is transposed.
         own, new = read_array(floats[name], source), np.asarray(dequantize(tensor, np.float32))
@@ -132,7 +135,7 @@ def _use_n_bits(
                 continue
             (x, weight, *bias), (y,) = node.input, node.output
             if any(bias):  # A Gemm's may have any shape that broadcasts.
-                y = _new_name(f"{y}_product", taken)
+                y = new_name(f"{y}_product", taken)
                 graph.node.insert(index + 1, helper.make_node("Add", [y, *bias], node.output))
             inputs, attributes = products[weight]
             place = {"name": node.name, "domain": _RUNTIME_DOMAIN}
@@ -170,13 +173,6 @@ def _names(graph: Any) -> set[str]:
     values = [value for each in all_graphs(graph) for value in (*each.input, *each.initializer)]
     outputs = {name for each in all_graphs(graph) for node in each.node for name in node.output}
     return {value.name for value in values} | outputs
-
-
-def _new_name(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "_"
-    taken.add(name)
-    return name
 
 
 def _remove(values: Any, names: set[str]) -> None:

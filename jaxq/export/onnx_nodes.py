@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxq.codes.packing import pack
 from jaxq.export.exact import as_integers, check_plain, each_group
-from jaxq.files.container import Array
-from jaxq.files.hugging_face.layer import FP8
+from jaxq.files.arrays import FP8, Array
 from jaxq.tensors.tensor import QuantizedTensor
 
 _FITTING = "int2 to int8, uint2 to uint8 with a zero_point, float8_e4m3fn, float8_e5m2 or mxfp8"

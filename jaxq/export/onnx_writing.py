@@ -7,14 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jaxq.files.onnx_model import (
-    SMALL_BYTES,
-    all_graphs,
-    byte_count,
-    read_bytes,
-    read_outline,
-    set_location,
-)
+from jaxq.files.onnx.model import all_graphs, byte_count, read_bytes
+from jaxq.files.onnx.outline import SMALL_BYTES, read_outline, set_location
 from jaxq.files.problems import reading
 from jaxq.files.writing import replacing
 

@@ -1,4 +1,5 @@
 """Saving quantized trees, and reading those that other tools wrote.
 
-`loading` picks a reader. A reader only translates a layout onto `QuantizedTensor`.
+A reader only translates a layout onto `QuantizedTensor`. That of a kind of file has a line in
+`sources.READERS`, and that of a `quant_method` one in `hugging_face.methods.READERS`.
 """

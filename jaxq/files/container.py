@@ -7,16 +7,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxq.files.folders import existing, read_json
-from jaxq.files.problems import check_is_weights
+from jaxq.files.arrays import Array, read_span
+from jaxq.files.folders import read_json
+from jaxq.files.problems import Version, existing
 from jaxq.support.extras import require
-
-Array = np.ndarray[Any, Any]
 
 SINGLE_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 
-_ALIGNMENT = 64
 _DTYPES: dict[str, Any] = {
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IUF" for size in (2, 4, 8)},
     **{"BOOL": bool, "I8": np.int8, "U8": np.uint8, "BF16": ml_dtypes.bfloat16, "C64": "<c8"},
@@ -28,30 +26,24 @@ _DTYPES: dict[str, Any] = {
 }
 
 
-def aligned_bytes(size: int) -> Array:
-    """New memory that JAX uses on a CPU as it is, without a copy."""
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
-
-
-def read_span(path: Path, start: int, size: int) -> Array:
-    data = aligned_bytes(size)
-    with path.open("rb") as file:
-        file.seek(start)
-        if file.readinto(data.data) != size:
-            raise ValueError(f"{path} is cut short; download it again")
-    return data
-
-
 def index_of(path: Path) -> Path:
     return path.with_name(path.name + INDEX_SUFFIX)
 
 
+def is_checkpoint(path: Path) -> bool:
+    return path.is_file() or index_of(path).is_file()
+
+
 def shard_names(path: Path) -> list[str]:
-    """The files that stand for `path`. As in transformers, a single file wins over an index."""
+    """The files that stand for `path`."""
+    return sorted(set(_weight_map(path).values())) or [path.name]
+
+
+def _weight_map(path: Path) -> dict[str, str]:
+    """The shard of each tensor. As in transformers, a single file wins over an index."""
     index = index_of(path)
     if path.is_file() or not index.is_file():
-        return [path.name]
+        return {}
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{index} has no weight_map from tensors to files; fix or replace it")
@@ -61,7 +53,7 @@ def shard_names(path: Path) -> list[str]:
                 f"{index} puts {tensor} in {name!r}, which is not a file inside the model's "
                 "folder; move the shard there and list it by its name"
             )
-    return sorted(set(weight_map.values()))
+    return weight_map
 
 
 def stays_inside(name: str) -> bool:
@@ -75,12 +67,13 @@ class Container:
     """The arrays of `path`, or of the shards that its index lists.
 
     Attributes:
+        file: `path` if it exists, and otherwise its index.
         paths: The file that holds each array.
         metadata: That of all the files.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.file = path, path if path.is_file() else index_of(path)
         self.paths: dict[str, Path] = {}
         self.metadata: dict[str, str] = {}
         self._files: dict[Path, _File] = {}
@@ -94,6 +87,12 @@ class Container:
                         "use shards that were saved together"
                     )
                 self.paths[name] = path.parent / shard
+        for name, shard in _weight_map(path).items():
+            if name not in self.paths:
+                raise ValueError(
+                    f"tensor {name} is missing from {path.parent / shard}, though its index lists "
+                    "it; use an index and shards that were saved together"
+                )
 
     def read(self, name: str) -> Array:
         """An array that nothing else refers to."""
@@ -107,15 +106,14 @@ class _File:
 
     def __init__(self, path: Path) -> None:
         safetensors = require("safetensors", "files")
-        check_is_weights(existing(path))
-        self._path, self._version = path, _version(path)
+        self._path, self._version = path, Version(existing(path))
         try:
             with safetensors.safe_open(path, framework="numpy") as checked:
                 self.metadata: dict[str, str] = checked.metadata() or {}
         except safetensors.SafetensorError as error:
             remedy = "download it again"
             if path.suffix != ".safetensors":
-                remedy = "if it is GGUF or ONNX, end its name in .gguf or .onnx; else convert it"
+                remedy = "if it is of another kind, give it that kind's suffix, such as .gguf"
             raise ValueError(
                 f"{path} is not a valid safetensors file ({error}); {remedy}"
             ) from error
@@ -132,11 +130,5 @@ class _File:
             )
         start, end = entry["data_offsets"]
         data = read_span(self._path, self._start + start, end - start)
-        if _version(self._path) != self._version:
-            raise ValueError(f"{self._path} changed while it was being read; load it again")
+        self._version.check()
         return data.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-
-
-def _version(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,12 +1,15 @@
 """A model's files, in a local folder or on the Hugging Face Hub."""
 
+import contextlib
 import glob
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxq.files.problems import existing
 from jaxq.support.extras import require
 
 CONFIG_FILE = "config.json"
@@ -14,60 +17,59 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class ModelFiles:
-    """`folder` holds the files. For a hub model it holds those that `fetch` was asked for."""
+    """`folder` holds the files. For a hub model it holds those that were fetched, of one commit."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"source is a {type(source).__name__}; pass a hub id or a folder")
-        self.folder = Path(source).expanduser()
-        self._hub_id: str | None = None
+        self.source, self.folder = source, Path(source).expanduser()
+        self._is_local = bool(source) and self.folder.is_dir()
         self._commit: str | None = None
-        if self.folder.is_file():
-            raise NotADirectoryError(
-                f"source '{source}' is a file; pass the folder that holds config.json and the "
-                "safetensors weights"
-            )
-        if source and self.folder.is_dir():
-            return
-        if not (isinstance(source, str) and _HUB_ID.fullmatch(source)):
+        if not (self._is_local or (isinstance(source, str) and _HUB_ID.fullmatch(source))):
             raise FileNotFoundError(
-                f"source '{source}' is not a folder; pass a model's folder, or a hub id as a "
-                "string such as 'HuggingFaceTB/SmolLM2-135M-Instruct'"
+                f"source '{source}' is not a folder; pass a model's folder or file, or a hub id as "
+                "a string such as 'HuggingFaceTB/SmolLM2-135M-Instruct'"
             )
-        self._hub_id = source
 
     def fetch(self, *names: str) -> None:
-        """Downloads those of the named files that the hub has. A local folder needs nothing."""
-        if self._hub_id is None:
+        """Download those of some small files that the hub has. A local folder needs nothing."""
+        if self._is_local:
             return
-        hub = require("huggingface_hub", "files")
-        patterns = [glob.escape(name) for name in names]
-        try:
-            folder = hub.snapshot_download(
-                self._hub_id, revision=self._commit, allow_patterns=patterns
+        with self._hub() as hub:
+
+            class NoBar(hub.utils.tqdm):  # type: ignore[misc,name-defined]
+                """The hub would draw bars even for files that are cached."""
+
+                def __init__(self, *arguments: Any, **options: Any) -> None:
+                    super().__init__(*arguments, **options | {"disable": True})
+
+            patterns = [glob.escape(name) for name in names]
+            snapshot = hub.snapshot_download(
+                self.source, revision=self._commit, allow_patterns=patterns, tqdm_class=NoBar
             )
-        except OSError as error:
-            raise OSError(
-                f"source '{self._hub_id}' is not a folder, and downloading it from the hub failed; "
-                f"check the name, the connection and your access to the model. Cause: {error}"
-            ) from error
-        self.folder = Path(folder)
-        # A snapshot is named after its commit. Pinning it keeps all the files of one version.
+        self.folder = Path(snapshot)
         self._commit = self.folder.name
 
+    def fetch_weights(self, *names: str) -> None:
+        """After `fetch`, the same for large files. On this thread, Ctrl-C ends a download."""
+        for name in () if self._is_local else names:
+            with self._hub() as hub, contextlib.suppress(hub.errors.RemoteEntryNotFoundError):
+                hub.hf_hub_download(self.source, name, revision=self._commit)
 
-def existing(path: Path) -> Path:
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"{path} is missing; check the name, and that config.json and every shard that an "
-            "index lists are in the model's folder"
-        )
-    return path
+    @contextlib.contextmanager
+    def _hub(self) -> Iterator[Any]:
+        hub = require("huggingface_hub", "files")
+        try:
+            yield hub
+        except Exception as error:  # Those of its HTTP client and of Xet are no `OSError`.
+            raise OSError(
+                f"source '{self.source}' is not a folder, and downloading it from the hub failed; "
+                f"check the name, the connection and your access to the model. Cause: {error}"
+            ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    data = existing(path).read_bytes()
     try:
-        fields = json.loads(existing(path).read_bytes())
+        fields = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); fix or replace it") from error
     if not isinstance(fields, dict):

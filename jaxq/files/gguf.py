@@ -10,9 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxq.files.container import read_span
+from jaxq.files.arrays import read_span
 from jaxq.files.ggml_blocks import BLOCK_TYPES, from_blocks
-from jaxq.files.problems import check_is_weights, check_scales, reading
+from jaxq.files.problems import check_scales, existing, reading
 from jaxq.files.tensors import Entry, Tensors
 from jaxq.support.extras import require
 
@@ -96,8 +96,9 @@ def _open(path: Path) -> Any:
             self.depth -= 1
             return parts
 
-    check_is_weights(path)
-    with reading(path):
+    with existing(path).open("rb") as file, reading(path):
+        if file.read(4) != b"GGUF":
+            raise ValueError("it does not start as a GGUF file does; download it again")
         reader = Reader(path)
         if reader.byte_order == "S":
             raise ValueError("it is big-endian; convert it with gguf-convert-endian")

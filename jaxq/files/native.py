@@ -13,8 +13,11 @@ import numpy as np
 
 from jaxq.codes import checks
 from jaxq.files import outlines
+from jaxq.files.arrays import Array
 from jaxq.files.container import Container
+from jaxq.files.names import new_name
 from jaxq.files.problems import check_scales, reading
+from jaxq.files.sources import READERS
 from jaxq.files.stored_tensor import from_stored, named_dtype, to_stored
 from jaxq.files.tensors import Entry, Tensors
 from jaxq.files.writing import SHARD_BYTES, file_to_write, write_checkpoint
@@ -41,7 +44,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = SHARD_BY
         shard_bytes: A tree larger than this is written as shards, with `<path>.index.json`.
     """
     target = file_to_write(path)
-    if target.suffix in (".gguf", ".onnx", ".json"):
+    if target.suffix in (*READERS, ".json"):
         raise ValueError(f"{target} would hold safetensors; end its name in .safetensors")
     if checks.integer(shard_bytes, "shard_bytes") < 1:
         raise ValueError(f"shard_bytes={shard_bytes} is below 1; use a size such as 5 * 10**9")
@@ -50,7 +53,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = SHARD_BY
     description = {"version": VERSION, "tree": outlines.describe(structure), "leaves": entries}
     names: set[str] = {"__metadata__"}
 
-    def arrays() -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
+    def arrays() -> Iterator[tuple[str, Array]]:
         first: dict[int, int] = {}
         for index, (where, leaf) in enumerate(zip(paths, leaves, strict=True)):
             if _is_array(leaf) and first.setdefault(id(leaf), index) != index:
@@ -60,10 +63,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = SHARD_BY
                 entry, parts = _to_entry(leaf)
             entries.append({"path": where, **entry, "arrays": {}})
             for part, array in parts.items():
-                name = ".".join(filter(None, [where, part])) or "array"
-                while name in names:
-                    name += "_"
-                names.add(name)
+                name = new_name(".".join(filter(None, [where, part])) or "array", names)
                 entries[-1]["arrays"][part] = {"name": name, "dtype": array.dtype.name}
                 yield name, _writable(np.asarray(array))
 
@@ -82,7 +82,7 @@ def open_native(container: Container) -> Tensors:
         for index, entry in enumerate(entries):
             first = entries[range(index).index(entry["same_as"])] if "same_as" in entry else entry
             read = functools.partial(_from_entry, first, container)
-            found[str(entry["path"])] = Entry(container.path, read)
+            found[str(entry["path"])] = Entry(container.file, read)
     return Tensors(container.path, found)
 
 
@@ -104,15 +104,16 @@ def read_native(container: Container, like: Any, flat: bool, place: _Place) -> A
     ):
         with reading(container.path, where):
             if "same_as" in entry:
-                leaves.append(leaves[range(len(leaves)).index(entry["same_as"])])
+                leaf = leaves[range(len(leaves)).index(entry["same_as"])]
             elif "omitted" not in entry:
-                leaves.append(place(where, _from_entry(entry, container)))
+                leaf = _from_entry(entry, container)
             elif flat or like is not None:
-                leaves.append(None if flat else defaults[len(leaves)])
+                leaf = None if flat else defaults[len(leaves)]
             else:
                 raise ValueError(f"it was a {entry['omitted']}, which is not saved; pass like=")
             if not flat and like is not None:
-                _check_shape(leaves[-1], defaults[len(leaves) - 1])
+                _check_shape(leaf, defaults[len(leaves)])
+        leaves.append(leaf if entry.keys() & {"same_as", "omitted"} else place(where, leaf))
     return dict(zip(paths, leaves, strict=True)) if flat else structure.unflatten(leaves)
 
 
@@ -173,12 +174,12 @@ def _from_entry(entry: dict[str, Any], container: Container) -> Any:
     return arrays[""]
 
 
-def _writable(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def _writable(array: Array) -> Array:
     array = array.astype(array.dtype.name, order="C", copy=False)  # In this machine's byte order.
     return array if array.dtype.name in _NATIVE_DTYPES else array[..., None].view(np.uint8)
 
 
-def _restored(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+def _restored(array: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.name not in _NATIVE_DTYPES and array.dtype == np.uint8:
         return array.view(dtype).squeeze(-1)
     if array.dtype != dtype:

@@ -16,7 +16,7 @@ import numpy as np
 from jaxq.codes import minifloat
 from jaxq.codes.formats import FloatFormat, FormatLike, SignFormat, TableFormat
 from jaxq.codes.packing import codes_to_fields, regroup, unpack
-from jaxq.files.container import Array
+from jaxq.files.arrays import Array
 from jaxq.files.problems import NOT_FINITE
 from jaxq.quantization.assembly import assemble
 from jaxq.quantization.given import given_grid, given_super_grid

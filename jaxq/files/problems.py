@@ -13,12 +13,29 @@ NOT_FINITE = "a scale is NaN or Inf, or a code is not a number; use an undamaged
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def check_is_weights(path: Path) -> None:
+def existing(path: Path) -> Path:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing; check the name, or download it")
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(
-                f"{path} is a Git LFS pointer, not the weights; run git lfs pull in its folder"
-            )
+            raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull in its folder")
+    return path
+
+
+class Version:
+    """A file as it is now. What its header says holds only until it is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._first = self._status()
+
+    def check(self) -> None:
+        if self._status() != self._first:
+            raise ValueError(f"{self._path} changed while it was being read; load it again")
+
+    def _status(self) -> tuple[int, int, int]:
+        status = self._path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxq.files.container import aligned_bytes
+from jaxq.files.arrays import aligned_bytes
 
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64

@@ -7,15 +7,16 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from jaxq.files.container import SINGLE_FILE, index_of
 from jaxq.files.folders import CONFIG_FILE
-from jaxq.files.writing import flush
+from jaxq.files.writing import flush, own_shards
 
 
 @contextlib.contextmanager
-def replacing_files(folder: Path, stale: Iterable[str]) -> Iterator[Path]:
+def replacing_model(folder: Path, stale: Iterable[str]) -> Iterator[Path]:
     """An empty folder to write to. If the block succeeds, its files move into `folder`.
 
-    They take the place of those of their names, and of those that match the `stale` patterns.
+    They take the place of the earlier weights, of files of their names, and of the `stale` ones.
     Others stay. After a failure `folder` is as it was, and it never opens as a mix of the two.
     """
     is_new = not folder.exists()
@@ -30,8 +31,9 @@ def replacing_files(folder: Path, stale: Iterable[str]) -> Iterator[Path]:
         names = {file.name for file in new.iterdir()}
         for name in names:
             flush(new / name)
-        earlier = {name for name in names if os.path.lexists(folder / name)}
-        earlier |= {file.name for pattern in stale for file in folder.glob(pattern)}
+        single = folder / SINGLE_FILE
+        weights = {file.name for file in (single, index_of(single), *own_shards(single))}
+        earlier = {name for name in (*names, *weights, *stale) if os.path.lexists(folder / name)}
         planned = [(folder / name, old / name) for name in _keystone_last(earlier)[::-1]]
         planned += [(new / name, folder / name) for name in _keystone_last(names)]
         for move in planned:

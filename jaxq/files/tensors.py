@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxq.files.problems import reading
+from jaxq.files.problems import Version, reading
+from jaxq.support.progress import progress
 
 
 class Entry(NamedTuple):
@@ -24,11 +25,18 @@ class Tensors(Mapping[str, Any]):
     def __init__(self, path: Path, entries: Mapping[str, Entry]) -> None:
         self.path = path
         self._entries = entries
+        self._versions = {file: Version(file) for file in {each.file for each in entries.values()}}
 
     def __getitem__(self, name: str) -> Any:
         file, read = self._entries[name]
         with reading(file, name):
-            return read()
+            tensor = read()
+            self._versions[file].check()
+        return tensor
+
+    def names(self) -> Iterator[str]:
+        """The names, with lines of progress if the caller takes long over them."""
+        return progress(list(self), self.path.name, "tensors read")
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

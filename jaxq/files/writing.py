@@ -6,21 +6,21 @@ import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from jaxq.files.arrays import Array
 from jaxq.files.container import index_of, shard_names
 from jaxq.support.extras import require
 
-Arrays = dict[str, np.ndarray[Any, Any]]
+Arrays = dict[str, Array]
 
 SHARD_BYTES = 5 * 10**9
 
 
 def write_checkpoint(
     path: Path,
-    arrays: Iterable[tuple[str, np.ndarray[Any, Any]]],
+    arrays: Iterable[tuple[str, Array]],
     metadata: Callable[[], Mapping[str, str]],
     shard_bytes: int,
 ) -> None:
@@ -83,7 +83,7 @@ def own_shards(path: Path) -> list[Path]:
 
 
 def _in_shards(
-    arrays: Iterable[tuple[str, np.ndarray[Any, Any]]], shard_bytes: int
+    arrays: Iterable[tuple[str, Array]], shard_bytes: int
 ) -> Iterator[tuple[Arrays, bool]]:
     shard: Arrays = {}
     size = 0

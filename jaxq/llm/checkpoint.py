@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxq.files.arrays import FLOATS
 from jaxq.files.folders import CONFIG_FILE
-from jaxq.files.hugging_face.layer import FLOATS
 from jaxq.files.tensors import Tensors
 from jaxq.llm.matrices import Stored
-from jaxq.support.progress import progress
 from jaxq.tensors.tensor import QuantizedTensor
 
 # RoPE's frequencies follow from the config, and the others only round activations.
@@ -24,7 +23,7 @@ class Checkpoint:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         self._unread = set(tensors)
-        self._progress = progress(range(len(tensors)), tensors.path.name, "tensors read")
+        self._progress = tensors.names()
 
     def stored_name(self, name: str) -> str:
         return name

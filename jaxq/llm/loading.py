@@ -1,7 +1,6 @@
 """`load`: from a folder, a hub id or a GGUF file to a model."""
 
 import functools
-import os
 from pathlib import Path
 
 import jax
@@ -10,10 +9,11 @@ from jax.typing import DTypeLike
 
 import jaxq
 from jaxq.codes.formats import FormatLike
-from jaxq.files.folders import CONFIG_FILE, ModelFiles, existing
+from jaxq.files.folders import CONFIG_FILE, ModelFiles
 from jaxq.files.gguf import open_gguf
-from jaxq.files.loading import locate, open_tensors
+from jaxq.files.loading import open_tensors
 from jaxq.files.problems import reading
+from jaxq.files.sources import Source, checkpoint_in, local_file
 from jaxq.llm.cache import get_storage
 from jaxq.llm.checkpoint import Checkpoint
 from jaxq.llm.config import GENERATION_FILE, Config, read_config
@@ -34,8 +34,6 @@ from jaxq.llm.weights import read_weights
 from jaxq.quantization.fitting import Method
 from jaxq.quantization.planning import GroupSize
 from jaxq.support.paths import naming
-
-Source = str | os.PathLike[str]
 
 
 def load(
@@ -80,7 +78,8 @@ def load(
     elif group_size is not None:
         raise ValueError(f"group_size is {group_size!r} but format is None; pass a format too")
 
-    config, tokenizer, checkpoint = (_open_gguf if _is_gguf(source) else _open_folder)(source)
+    path = local_file(source)
+    config, tokenizer, checkpoint = _open_folder(source) if path is None else _open_gguf(path)
     weights = read_weights(checkpoint, config, convert)
     if format is not None and not floats:
         raise ValueError(
@@ -90,13 +89,13 @@ def load(
     return Model(config, weights, tokenizer, activations, storage)
 
 
-def _is_gguf(source: Source) -> bool:
-    is_path = isinstance(source, str | os.PathLike)
-    return is_path and Path(source).suffix == ".gguf" and not Path(source).expanduser().is_dir()
-
-
-def _open_gguf(source: Source) -> tuple[Config, Tokenizer | None, Checkpoint]:
-    tensors = open_gguf(existing(Path(source).expanduser()))
+def _open_gguf(path: Path) -> tuple[Config, Tokenizer | None, Checkpoint]:
+    if path.suffix != ".gguf":
+        raise NotADirectoryError(
+            f"{path} is no .gguf file; pass one of those, or pass the folder that holds "
+            f"{CONFIG_FILE} and the safetensors weights"
+        )
+    tensors = open_gguf(path)
     metadata = tensors.metadata()
     with reading(tensors.path):
         config = to_config(metadata, tensors)
@@ -106,9 +105,11 @@ def _open_gguf(source: Source) -> tuple[Config, Tokenizer | None, Checkpoint]:
 def _open_folder(source: Source) -> tuple[Config, Tokenizer | None, Checkpoint]:
     files = ModelFiles(source)
     files.fetch(CONFIG_FILE, GENERATION_FILE)
+    if not (files.folder / CONFIG_FILE).is_file():
+        raise FileNotFoundError(
+            f"{CONFIG_FILE} is missing from {source}; pass a model in transformers' layout, or "
+            "download a GGUF file and pass its path"
+        )
     config = read_config(files.folder)  # Refuses an unsupported model before the large download.
     files.fetch(TOKENIZER_FILE, SETTINGS_FILE, TEMPLATE_FILE)
-    tokenizer, weights = read_tokenizer(files.folder), locate(source)
-    if weights.parent != files.folder:
-        raise OSError(f"{source} changed on the hub during the download; load it again")
-    return config, tokenizer, Checkpoint(open_tensors(weights))
+    return config, read_tokenizer(files.folder), Checkpoint(open_tensors(checkpoint_in(files)))

@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 
 import jaxq
-from jaxq.files.container import SINGLE_FILE
+from jaxq.files.container import INDEX_SUFFIX, SINGLE_FILE
 from jaxq.files.folders import CONFIG_FILE, read_json
 from jaxq.files.hugging_face.methods import QUANTIZATION_KEYS
-from jaxq.files.staging import replacing_files
+from jaxq.files.staging import replacing_model
 from jaxq.llm.config import GENERATION_FILE, Config, Fields
 from jaxq.llm.gguf.metadata import from_config
 from jaxq.llm.gguf.tensors import gguf_name, reordered
@@ -26,10 +26,7 @@ Target = str | os.PathLike[str]
 
 # In `config.json`, this marks a folder that a later save may replace.
 _MARK = "saved_by"
-_MODEL_FILES = (
-    *("model.safetensors*", "model-*.safetensors"),
-    *(CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE, SETTINGS_FILE, TEMPLATE_FILE),
-)
+_DOCUMENTS = CONFIG_FILE, GENERATION_FILE, TOKENIZER_FILE, SETTINGS_FILE, TEMPLATE_FILE
 
 
 def check_target(folder: Target) -> Path:
@@ -38,11 +35,12 @@ def check_target(folder: Target) -> Path:
     nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise OSError(f"cannot save to {path}, as {nearest} is no writable folder; name another")
-    found = [file for pattern in _MODEL_FILES for file in path.glob(pattern)]
+    names = SINGLE_FILE, SINGLE_FILE + INDEX_SUFFIX, *_DOCUMENTS
+    found = [name for name in names if (path / name).exists()]
     config = path / CONFIG_FILE
     if found and not (config.is_file() and read_json(config).get(_MARK) == "jaxq"):
         raise FileExistsError(
-            f"{path} holds {found[0].name}, which model.save did not write; name another folder"
+            f"{path} holds {found[0]}, which model.save did not write; name another folder"
         )
     return path
 
@@ -50,7 +48,7 @@ def check_target(folder: Target) -> Path:
 def save_folder(
     folder: Target, weights: Weights, config: Config, tokenizer: Tokenizer | None
 ) -> None:
-    with replacing_files(check_target(folder), _MODEL_FILES) as draft:
+    with replacing_model(check_target(folder), _DOCUMENTS) as draft:
         tensors = _narrowed(named_tensors(weights, config))
         jaxq.save(draft / SINGLE_FILE, tensors)
         _write_documents(draft, _config_files(config, tensors), tokenizer)
@@ -59,7 +57,7 @@ def save_folder(
 def save_compressed_tensors(
     folder: Target, weights: Weights, config: Config, tokenizer: Tokenizer | None
 ) -> None:
-    with replacing_files(check_target(folder), _MODEL_FILES) as draft:
+    with replacing_model(check_target(folder), _DOCUMENTS) as draft:
         tensors = named_tensors(weights, config)
         if isinstance(embedding := tensors[EMBEDDING], jaxq.QuantizedTensor):
             tensors[EMBEDDING] = jaxq.dequantize(embedding)  # transformers loads no packed one.

@@ -9,6 +9,7 @@ import pytest
 
 import jaxq
 from jaxq.files.ggml_blocks import BLOCK_TYPES
+from jaxq.files.loading import open_tensors
 
 
 def write(path, tensors, **options):
@@ -50,13 +51,21 @@ def test_plain_tensors_in_a_split_file(tmp_path):
     tensors = {"a": (w, None), "b": (w.astype("f2"), None), "c": (halves.view(np.uint8), "BF16")}
     write(tmp_path / "m.gguf", tensors, split_max_tensors=2)
     first, second = sorted(tmp_path.iterdir())
-    loaded = jaxq.load(first)
+    loaded = jaxq.load(tmp_path)
     for name, expected in zip("abc", (w, w.astype("f2"), halves), strict=True):
         np.testing.assert_array_equal(np.asarray(loaded[name]), expected, strict=True)
     with pytest.raises(ValueError, match="one of 2 parts"):
         jaxq.load(second.rename(tmp_path / "renamed.gguf"))
     with pytest.raises(FileNotFoundError, match="00002-of-00002"):
         jaxq.load(first)
+
+
+def test_a_file_that_is_replaced_between_tensors_is_not_misread(tmp_path):
+    write(path := tmp_path / "m.gguf", {"w": (np.ones(8, "f4"), None)})
+    tensors = open_tensors(path)
+    write(path, {"other": (np.zeros(16, "f4"), None)})
+    with pytest.raises(ValueError, match=r"'w'.*changed while it was being read"):
+        tensors["w"]
 
 
 def test_bad_files(tmp_path):
@@ -78,3 +87,5 @@ def test_bad_files(tmp_path):
     ):
         path.write_bytes(damaged)
         refused("claims more than it holds")
+    path.write_text("<html>")
+    refused("does not start as a GGUF file")

@@ -158,6 +158,8 @@ def test_loading_onto_a_sharding(path):
     loaded = jaxq.load(path, sharding={"w": NamedSharding(mesh, P("x"))}.get)
     assert loaded["w"].words.addressable_shards[0].data.shape == (16, 4)
     chex.assert_trees_all_equal(jax.device_get(loaded), jax.device_get(tree))
+    with pytest.raises(KeyError, match="b"):  # The caller's own mistake is no damage to the file.
+        jaxq.load(path, sharding=lambda name: {"w": None}[name])
 
 
 def rewrite(path, change):
@@ -249,5 +251,5 @@ def test_a_flat_load_drops_no_leaf(tmp_path):
 
 def test_another_kind_of_file_is_not_called_damaged(tmp_path):
     (tmp_path / "blob").write_bytes(b"GGUF" + bytes(60))
-    with pytest.raises(ValueError, match=r"end its name in \.gguf"):
+    with pytest.raises(ValueError, match=r"such as \.gguf"):
         jaxq.load(tmp_path / "blob")

@@ -4,10 +4,13 @@ import codecs
 import fnmatch
 import shutil
 import sys
+from unittest import mock
 
 import huggingface_hub
 import pytest
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
+import jaxq
 from jaxq import llm
 
 
@@ -16,9 +19,9 @@ def snapshot(llama, tmp_path, monkeypatch):
     """The folder that downloads of "tiny/llama" go to."""
     folder = tmp_path / "snapshot"
 
-    def snapshot_download(hub_id, *, revision, allow_patterns):
+    def snapshot_download(hub_id, *, revision, allow_patterns, tqdm_class):
         if hub_id != "tiny/llama":
-            raise OSError("404 Repository Not Found")
+            raise RuntimeError("404 Repository Not Found")  # Not every failure is an OSError.
         assert revision in (folder.name, None)
         folder.mkdir(exist_ok=True)
         for file in llama.folder.iterdir():
@@ -26,7 +29,14 @@ def snapshot(llama, tmp_path, monkeypatch):
                 shutil.copy(file, folder)
         return str(folder)
 
+    def hf_hub_download(hub_id, name, *, revision):
+        assert revision == folder.name
+        if not (llama.folder / name).exists():
+            raise RemoteEntryNotFoundError("404", response=mock.MagicMock(headers={}))
+        return shutil.copy(llama.folder / name, folder)
+
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     return folder
 
 
@@ -71,6 +81,35 @@ def test_bad_option_is_refused_before_any_download(snapshot, options, message):
 def test_unknown_hub_id():
     with pytest.raises(OSError, match=r"'tiny/alpaca' is not a folder.*404"):
         llm.load("tiny/alpaca")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+@pytest.mark.usefixtures("snapshot")
+def test_file_that_the_hub_lacks(llama, name):
+    (llama.save() / name).unlink()
+    with pytest.raises(FileNotFoundError, match=f"{name} is missing from tiny/llama"):
+        llm.load("tiny/llama")
+
+
+def test_folder_stands_for_its_only_gguf_file(llama, tmp_path):
+    (llama.save() / "tokenizer.json").unlink()
+    model = llm.load(llama.folder)
+    model.to_gguf(tmp_path / "a.gguf")
+    assert llm.load(tmp_path).nbytes == model.nbytes
+    assert "token_embd.weight" in jaxq.load(tmp_path)
+    (tmp_path / "b.gguf").touch()
+    with pytest.raises(ValueError, match=r"holds a\.gguf, b\.gguf; pass one"):
+        llm.load(tmp_path)
+
+
+def test_index_that_does_not_fit_its_shards(llama):
+    index = llama.save(shards=2) / "model.safetensors.index.json"
+    llama.write_json(index.name, {"weight_map": {"absent": "part-1.safetensors"}})
+    with pytest.raises(ValueError, match=r"tensor absent is missing from .*part-1"):
+        jaxq.load(llama.folder)
+    index.unlink()
+    with pytest.raises(FileNotFoundError, match=r"add model\.safetensors\.index\.json if part-0"):
+        jaxq.load(llama.folder)
 
 
 def test_source_that_is_no_folder(llama, tmp_path):

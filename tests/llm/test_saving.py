@@ -74,7 +74,8 @@ def test_columns_in_different_orders_stay_apart(llama):
 def test_a_failure_at_any_step_leaves_the_earlier_save(llama, tmp_path, monkeypatch):
     folder, model, replace = tmp_path / "out", llm.load(llama.save()), os.replace
     model.save(folder)
-    (folder / "README.md").write_text("mine")
+    for name in ("README.md", "model-lora.safetensors", "model.safetensors.bak"):
+        (folder / name).write_text("mine")
     before = contents(folder)
     other = model.with_weights(jax.tree.map(np.negative, model.weights))
     for failing in range(7):  # The weights' own rename, three files out and three in.

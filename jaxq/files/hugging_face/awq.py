@@ -3,15 +3,9 @@
 import jax
 import numpy as np
 
+from jaxq.files.arrays import FLOATS
 from jaxq.files.hugging_face.gptq import from_unsigned
-from jaxq.files.hugging_face.layer import (
-    FLOATS,
-    Config,
-    Layer,
-    Reader,
-    group_length,
-    supported,
-)
+from jaxq.files.hugging_face.layer import Config, Layer, Reader, group_length, supported
 from jaxq.files.packed import Shape, small_codes
 from jaxq.tensors.tensor import QuantizedTensor
 

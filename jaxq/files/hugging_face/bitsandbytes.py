@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxq.codes.formats import FORMATS, TableFormat
-from jaxq.files.container import Array
-from jaxq.files.hugging_face.layer import FLOATS, Config, Layer, Reader, count, supported
+from jaxq.files.arrays import FLOATS, Array
+from jaxq.files.hugging_face.layer import Config, Layer, Reader, count, supported
 from jaxq.files.packed import Shape, from_packed, in_rows
 from jaxq.tensors.tensor import QuantizedTensor
 

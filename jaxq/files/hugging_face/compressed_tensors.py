@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxq.files.container import Array
+from jaxq.files.arrays import FLOATS, FP8, Array
 from jaxq.files.hugging_face.layer import (
-    FLOATS,
-    FP8,
     Config,
     Layer,
     Reader,

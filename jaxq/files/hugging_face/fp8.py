@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxq.files.hugging_face.layer import FLOATS, FP8, Layer, Reader, count
+from jaxq.files.arrays import FLOATS, FP8
+from jaxq.files.hugging_face.layer import Layer, Reader, count
 from jaxq.files.packed import from_packed
 from jaxq.tensors.tensor import QuantizedTensor
 

@@ -5,9 +5,8 @@ from typing import Any
 import jax
 
 from jaxq.codes.packing import regroup
-from jaxq.files.container import Array
+from jaxq.files.arrays import FLOATS, Array
 from jaxq.files.hugging_face.layer import (
-    FLOATS,
     Config,
     Layer,
     Reader,

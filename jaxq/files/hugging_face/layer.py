@@ -4,13 +4,11 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from jaxq.files.container import Array, Container
+from jaxq.files.arrays import Array
+from jaxq.files.container import Container
 from jaxq.tensors.tensor import QuantizedTensor
 
 Config = dict[str, Any]
-
-FLOATS = ("float32", "float16", "bfloat16")
-FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 
 
 class Layer(NamedTuple):

@@ -3,10 +3,11 @@
 import functools
 from pathlib import Path
 
-from jaxq.files.container import Array, Container, stays_inside
+from jaxq.files.arrays import FLOATS, FP8, Array
+from jaxq.files.container import Container, stays_inside
 from jaxq.files.folders import CONFIG_FILE, read_json
 from jaxq.files.hugging_face import awq, bitsandbytes, compressed_tensors, fp8, gpt_oss, gptq, mlx
-from jaxq.files.hugging_face.layer import FLOATS, FP8, Config, Layer, supported
+from jaxq.files.hugging_face.layer import Config, Layer, supported
 from jaxq.files.problems import reading
 from jaxq.files.tensors import Entry, Tensors
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxq.files.hugging_face.layer import FLOATS, Layer, Reader, count, supported
+from jaxq.files.arrays import FLOATS
+from jaxq.files.hugging_face.layer import Layer, Reader, count, supported
 from jaxq.files.packed import from_packed
 from jaxq.tensors.tensor import QuantizedTensor
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxq.codes.formats import FORMATS, IntFormat
-from jaxq.files.container import Array
-from jaxq.files.onnx_model import dtype_of, read_array, read_bytes, read_outline, subgraphs
+from jaxq.files.arrays import Array
+from jaxq.files.onnx.model import dtype_of, read_array, read_bytes, subgraphs
+from jaxq.files.onnx.outline import read_outline
 from jaxq.files.packed import from_packed, small_codes
 from jaxq.files.problems import reading
 from jaxq.files.tensors import Entry, Tensors
