@@ -33,16 +33,17 @@ class ModelFiles:
         """Download those of some small files that the hub has. A local folder needs nothing."""
         if self._is_local:
             return
-        with self._hub() as hub:
+        download = _from_hub("snapshot_download")
 
-            class NoBar(hub.utils.tqdm):  # type: ignore[misc,name-defined]
-                """The hub would draw bars even for files that are cached."""
+        class NoBar(_from_hub("tqdm", ".utils")):  # type: ignore[misc]
+            """The hub would draw bars even for files that are cached."""
 
-                def __init__(self, *arguments: Any, **options: Any) -> None:
-                    super().__init__(*arguments, **options | {"disable": True})
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"disable": True})
 
-            patterns = [glob.escape(name) for name in names]
-            snapshot = hub.snapshot_download(
+        patterns = [glob.escape(name) for name in names]
+        with self._downloading():
+            snapshot = download(
                 self.source, revision=self._commit, allow_patterns=patterns, tqdm_class=NoBar
             )
         self.folder = Path(snapshot)
@@ -50,20 +51,27 @@ class ModelFiles:
 
     def fetch_weights(self, *names: str) -> None:
         """After `fetch`, the same for large files. On this thread, Ctrl-C ends a download."""
-        for name in () if self._is_local else names:
-            with self._hub() as hub, contextlib.suppress(hub.errors.RemoteEntryNotFoundError):
-                hub.hf_hub_download(self.source, name, revision=self._commit)
+        if self._is_local:
+            return
+        download = _from_hub("hf_hub_download")
+        absent = _from_hub("RemoteEntryNotFoundError", ".errors")
+        for name in names:
+            with self._downloading(), contextlib.suppress(absent):
+                download(self.source, name, revision=self._commit)
 
     @contextlib.contextmanager
-    def _hub(self) -> Iterator[Any]:
-        hub = require("huggingface_hub", "files")
+    def _downloading(self) -> Iterator[None]:
         try:
-            yield hub
+            yield
         except Exception as error:  # Those of its HTTP client and of Xet are no `OSError`.
             raise OSError(
                 f"source '{self.source}' is not a folder, and downloading it from the hub failed; "
                 f"check the name, the connection and your access to the model. Cause: {error}"
             ) from error
+
+
+def _from_hub(name: str, module: str = "") -> Any:
+    return getattr(require(f"huggingface_hub{module}", "files"), name)
 
 
 def read_json(path: Path) -> dict[str, Any]:
