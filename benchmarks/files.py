@@ -116,7 +116,7 @@ def write_onnx(folder: Path, size: float, side: int) -> Path:
 
 FOLDERS = "gptq gptq-act-order awq compressed-tensors fp8 mxfp4 bitsandbytes mlx".split()  # noqa: SIM905
 WRITERS = {
-    **{kind: functools.partial(write_own, kind) for kind in ("int4", "int8")},
+    **{kind: functools.partial(write_own, kind) for kind in ("int3", "int4", "int8")},
     **{kind: functools.partial(write_gguf, kind) for kind in ("Q4_0", "Q4_K", "Q6_K")},
     **{kind: functools.partial(write_folder, kind) for kind in FOLDERS},
     "onnx": write_onnx,

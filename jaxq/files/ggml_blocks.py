@@ -15,7 +15,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxq.codes.packing import regroup
-from jaxq.files.packed import from_fields
+from jaxq.files.packed import to_words, with_scales
+from jaxq.files.strips import by_strips
 from jaxq.quantization.planning import make_plan
 from jaxq.tensors.tensor import QuantizedTensor
 
@@ -136,9 +137,13 @@ BLOCK_TYPES = {
 def from_blocks(data: ArrayLike, name: str) -> QuantizedTensor:
     """`[..., bytes]` of one of the `BLOCK_TYPES`, as a tensor with groups along its last axis."""
     rows = np.ascontiguousarray(np.atleast_2d(data))
-    # A step of its own, or XLA would fuse it away. Wide words transpose several times faster.
-    columns = jax.device_put(rows.view(f"u{math.gcd(rows.shape[-1], 4)}")).mT
-    return _from_columns(columns, name, np.ndim(data) == 1)
+
+    def convert(strip: Any, _: int) -> QuantizedTensor:
+        # A step of its own, or XLA would fuse it away.
+        return _from_columns(jax.device_put(strip).mT, name, np.ndim(data) == 1)
+
+    words = rows.view(f"u{math.gcd(rows.shape[-1], 4)}")  # They transpose faster than bytes.
+    return by_strips(convert, words, -2, rows.shape[-2])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -155,5 +160,6 @@ def _from_columns(words: Array, name: str, is_vector: bool) -> QuantizedTensor:
     codes, size = get("codes"), kind.group_size
     plan = make_plan(codes.shape, kind.format, None, size, kind.scale_format, run, given, above[0])
     lowest, _ = plan.layout.format.ladder or (0, 1)
-    q, _ = from_fields(codes.astype(jnp.int32) - lowest, plan, given, above)
+    packed, _ = to_words(codes.astype(jnp.int32) - lowest, plan.layout)
+    q, _ = with_scales(packed, codes.shape, plan, given, above)
     return q if is_vector else q.mT

@@ -166,7 +166,7 @@ def _from_entry(entry: dict[str, Any], container: Container) -> Any:
         for part, each in entry["arrays"].items()
     }
     if "tensor" in entry:
-        q = from_stored(entry["tensor"], jax.device_put(arrays))
+        q = from_stored(entry["tensor"], arrays)
         check_scales(q)
         return q
     if "key" in entry:

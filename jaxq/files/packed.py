@@ -1,4 +1,4 @@
-"""From codes that a file packs its own way to a `QuantizedTensor`, in one compiled step.
+"""From codes that a file packs its own way to a `QuantizedTensor`.
 
 `from_codes` would do, but it holds a byte for each code, to check what cannot be out of range here.
 """
@@ -18,6 +18,7 @@ from jaxq.codes.formats import FloatFormat, FormatLike, SignFormat, TableFormat
 from jaxq.codes.packing import codes_to_fields, regroup, unpack
 from jaxq.files.arrays import Array
 from jaxq.files.problems import NOT_FINITE
+from jaxq.files.strips import by_strips
 from jaxq.quantization.assembly import assemble
 from jaxq.quantization.given import given_grid, given_super_grid
 from jaxq.quantization.planning import GroupSize, Plan, make_plan
@@ -65,10 +66,30 @@ def from_packed(
     plan = make_plan(shape, format, axis, group_size, None, None, given, super_scale)
     order = None if group_of is None else _order(group_of, plan.layout)
     data = _in_words(data, shape, plan.layout.format.bits)
-    q, usable = _from_packed(data, given, super_scale, order, unpack, shape, plan)
-    if not usable:
+    words = read_words(data, shape, plan.layout, unpack, order)
+    q, finite = _without_words(words.shape, shape, plan, given, (super_scale, None))
+    if not finite:
         raise ValueError(NOT_FINITE)
-    return q
+    basis = None if order is None else Basis(plan.layout.length, jnp.asarray(order[:, None]))
+    return dataclasses.replace(q, words=words, basis=basis)
+
+
+def read_words(
+    data: Array, shape: Shape, layout: Layout, unpack: Unpacker, order: Array | None = None
+) -> jax.Array:
+    """The words of `layout` for the codes that `unpack` finds in `data`."""
+    axis = layout.column_axis
+
+    def convert(strip: Array, columns: int) -> jax.Array:
+        own = (*shape[:axis], columns, *shape[axis:][1:])
+        words, valid = _repacked(strip, order, unpack, own, layout)
+        if not valid:
+            raise ValueError(NOT_FINITE)
+        return words
+
+    if not data.ndim == len(shape) > 1:
+        return convert(data, shape[axis])
+    return by_strips(convert, data, axis, shape[axis])
 
 
 def small_codes(words: Array, bits: int, length: int) -> Array:
@@ -76,23 +97,21 @@ def small_codes(words: Array, bits: int, length: int) -> Array:
     return np.asarray(unpack(np.ascontiguousarray(words).view(np.uint8), f"uint{bits}", length))
 
 
-def from_fields(
-    fields: jax.Array, plan: Plan, given: tuple[Any, ...], above: tuple[Any, Any]
+def with_scales(
+    words: Any, shape: Shape, plan: Plan, given: tuple[Any, ...], above: tuple[Any, Any]
 ) -> tuple[QuantizedTensor, jax.Array]:
-    """Under `jit`, the tensor and whether it is all numbers.
+    """Under `jit`, the tensor and whether its scales are finite.
 
     Args:
         given: The scale, the zero point and the offset.
         above: The scale and the offset of any second level.
     """
-    words, valid = to_words(fields, plan.layout)
-    grid, super_grid = Grid(*given_grid(fields.shape, plan, *given)), None
+    grid, super_grid = Grid(*given_grid(shape, plan, *given)), None
     if plan.two_level:
-        scale, offset = given_super_grid(fields.shape, plan, *above)
+        scale, offset = given_super_grid(shape, plan, *above)
         super_grid = Grid(scale, None, offset)
-    usable = jnp.ones([1] * fields.ndim, bool)
-    q, finite = assemble(words, grid, super_grid, usable, plan, np.dtype(np.float32))
-    return q, finite & valid
+    usable = jnp.ones([1] * len(shape), bool)
+    return assemble(words, grid, super_grid, usable, plan, np.dtype(np.float32))
 
 
 def to_words(fields: jax.Array, layout: Layout) -> tuple[jax.Array, Any]:
@@ -133,20 +152,18 @@ def _order(group_of: Array, layout: Layout) -> Array | None:
     return order.astype(np.int32)
 
 
-@functools.partial(jax.jit, static_argnames=("unpack", "shape", "plan"))
-def _from_packed(
-    data: jax.Array,
-    given: Any,
-    super_scale: Any,
-    order: jax.Array | None,
-    unpack: Unpacker,
-    shape: Shape,
-    plan: Plan,
-) -> tuple[QuantizedTensor, jax.Array]:
-    layout = plan.layout
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _repacked(
+    data: jax.Array, order: jax.Array | None, unpack: Unpacker, shape: Shape, layout: Layout
+) -> tuple[jax.Array, Any]:
     fields = unpack(data, layout.format.bits, shape)
-    if order is None:
-        return from_fields(fields, plan, given, (super_scale, None))
-    fields = fields.take(order, layout.tensor_axis, mode="clip")
-    q, usable = from_fields(fields, plan, given, (super_scale, None))
-    return dataclasses.replace(q, basis=Basis(layout.length, order[:, None])), usable
+    if order is not None:
+        fields = fields.take(order, layout.tensor_axis, mode="clip")
+    return to_words(fields, layout)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _without_words(stored: Shape, *arguments: Any) -> tuple[QuantizedTensor, jax.Array]:
+    """`with_scales` for words of the `stored` shape. Passing them through would copy them."""
+    q, finite = with_scales(jax.ShapeDtypeStruct(stored, np.uint16), *arguments)
+    return jax.tree.map(lambda leaf: None if leaf is q.words else leaf, q), finite

@@ -15,7 +15,8 @@ import numpy as np
 from jaxq.codes import checks
 from jaxq.codes.formats import BlockFormat, FloatFormat, IntFormat, SignFormat, TableFormat
 from jaxq.codes.packing import regroup
-from jaxq.files.packed import to_words
+from jaxq.files.arrays import Array
+from jaxq.files.packed import Unpacker, read_words
 from jaxq.tensors.basis import LARGEST_ROTATION, Basis
 from jaxq.tensors.grid import Grid
 from jaxq.tensors.layout import Layout
@@ -66,7 +67,7 @@ def to_stored(q: QuantizedTensor) -> tuple[dict[str, Any], dict[str, jax.Array]]
     return description, {"codes": _to_stream(q.words, layout), **arrays}
 
 
-def from_stored(fields: dict[str, Any], arrays: dict[str, jax.Array]) -> QuantizedTensor:
+def from_stored(fields: dict[str, Any], arrays: dict[str, Any]) -> QuantizedTensor:
     """Undo `to_stored`. Sizes are checked against the arrays before anything is made from them."""
     format, shape = _format(fields["format"]), [_count(size, 0) for size in fields["shape"]]
     block = format if isinstance(format, BlockFormat) else None
@@ -87,21 +88,20 @@ def from_stored(fields: dict[str, Any], arrays: dict[str, jax.Array]) -> Quantiz
     scaling = Scaling(scale_format, run, columns, shape[-1] % columns if columns else 0, block)
     basis = None
     if "rotation" in fields:
-        changes = {field: arrays.get(name) for name, field in _BASIS_PARTS.items()}
+        changes = {field: jax.device_put(arrays.get(name)) for name, field in _BASIS_PARTS.items()}
         arrays = {name: array for name, array in arrays.items() if name not in _BASIS_PARTS}
         basis = Basis(length, rotation=_count(fields["rotation"]), **changes)
         _check_basis(basis, shape, layout)
     _check_arrays(arrays, shape, layout, scaling)
 
-    scale, zero_point, offset, super_scale, super_offset = map(arrays.get, _PARTS)
-    assert scale is not None
+    codes, parts = arrays["codes"], jax.device_put([arrays.get(name) for name in _PARTS])
+    scale, zero_point, offset, super_scale, super_offset = parts
     grid = Grid(scale, zero_point, offset)
     if isinstance(scale_format, IntFormat):
         grid = scaling.store(grid)
     above = None if super_scale is None else Grid(super_scale, None, super_offset)
-    words, valid = _from_stream(arrays["codes"], layout)
-    if not valid:
-        raise ValueError(f"it holds a code that {layout.format.name} lacks; save it again")
+    unswapped = dataclasses.replace(layout, swapped=False)
+    words = read_words(codes.view(np.uint8), tuple(shape), unswapped, _along(layout.axis))
     dtype = checks.float_dtype(named_dtype(fields["dtype"]), "dtype")
     return QuantizedTensor(words, grid, layout, dtype, above, scaling, basis)
 
@@ -114,7 +114,7 @@ def named_dtype(name: str) -> np.dtype[Any]:
 
 
 def _check_arrays(
-    arrays: dict[str, jax.Array], shape: list[int], layout: Layout, scaling: Scaling
+    arrays: dict[str, Array], shape: list[int], layout: Layout, scaling: Scaling
 ) -> None:
     axis = len(shape) + layout.axis
     two_level, coded = "super_scale" in arrays, scaling.format is not None
@@ -194,8 +194,6 @@ def _to_stream(words: jax.Array, layout: Layout) -> jax.Array:
     return regroup(layout.merge(fields), bits, 8, size, layout.axis).astype(jnp.uint8)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _from_stream(data: jax.Array, layout: Layout) -> tuple[jax.Array, Any]:
-    """The words, and whether every field is a number."""
-    fields = regroup(data.view(jnp.uint8), 8, layout.format.bits, layout.length, layout.axis)
-    return to_words(fields, dataclasses.replace(layout, swapped=False))
+@functools.cache  # `jit` tells functions apart by identity.
+def _along(axis: int) -> Unpacker:
+    return lambda data, bits, shape: regroup(data, 8, bits, shape[axis], axis)

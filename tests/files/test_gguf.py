@@ -45,6 +45,15 @@ def test_block_types_are_read_losslessly(tmp_path, kind):
     assert q.nbytes <= (1.23 if kind == "TQ1_0" else 1.05) * data.nbytes
 
 
+@pytest.mark.usefixtures("narrow_strips")
+@pytest.mark.parametrize(("kind", "shape"), [("Q4_K", (50,)), ("TQ2_0", (2, 25))])
+def test_a_large_tensor_is_read_in_strips(tmp_path, kind, shape):
+    data, expected = random_blocks(kind, shape)
+    write(tmp_path / "m.gguf", {"w": (data, kind)})
+    q = jaxq.load(tmp_path / "m.gguf")["w"]
+    np.testing.assert_allclose(jaxq.dequantize(q), expected, rtol=1e-6)
+
+
 def test_plain_tensors_in_a_split_file(tmp_path):
     w = np.random.default_rng(0).standard_normal((2, 4), np.float32)
     halves = w.astype(jnp.bfloat16)

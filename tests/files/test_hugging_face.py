@@ -173,6 +173,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.usefixtures("narrow_strips")
 @pytest.mark.parametrize(("make", "options"), LAYOUTS)
 def test_layouts_are_read_losslessly(tmp_path, make, options):
     config, arrays, expected = make(**options)

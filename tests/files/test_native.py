@@ -39,11 +39,12 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
+@pytest.mark.usefixtures("narrow_strips")
 @pytest.mark.parametrize(
     ("format", "shape", "options"),
     [
         ("int4", (70, 5), {}),
-        ("uint3", (5, 70), {"axis": -1, "group_size": 20}),
+        ("uint3", (50, 70), {"axis": -1, "group_size": 20}),
         ("int8", (3, 301, 2, 4), {"axis": 1, "group_size": "tensor"}),
         ("uint8", (33,), {"scale": 0.1, "zero_point": 7}),
         ("float8_e4m3fn", (40, 21), {"group_size": (16, 8)}),

@@ -45,16 +45,18 @@ def path(tmp_path):
     return tmp_path / "model" / "m.onnx"
 
 
+@pytest.mark.usefixtures("narrow_strips")
 @pytest.mark.parametrize(
     "model",
     [
         blocked(),
+        dequantizing("int4", (4, 56), (56,)),
         dequantizing("uint4", (3, 40), (3, 3), block_size=16),
         dequantizing("int8", (4, 6, 3, 3), (4,), axis=0),
         dequantizing("uint8", (5, 7), ()),
         dequantizing("float8_e4m3fn", (5, 7), (7,), zero=False),
     ],
-    ids=["int4", "uint4", "convolution", "uint8", "fp8"],
+    ids=["int4", "strips", "uint4", "convolution", "uint8", "fp8"],
 )
 @pytest.mark.parametrize("external", [False, True])
 def test_dequantize_linear(path, model, external):
