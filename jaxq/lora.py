@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jaxq.codes import checks
 from jaxq.support.paths import flatten_with_paths, match_rules
 from jaxq.tensors.tensor import QuantizedTensor
-from jaxq.tracing.view import Adapted, View
-from jaxq.tracing.wrapping import is_matrix, is_weight
+from jaxq.tracing.view import View
+from jaxq.tracing.weights import Adapted, is_matrix, is_weight
 
 Adapters = Mapping[str, Mapping[str, jax.Array]]
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxq.calibration.subject import Subject, fetched
 from jaxq.support.progress import progress
 from jaxq.tensors.tensor import QuantizedTensor, dequantize
-from jaxq.tracing.wrapping import Mixed
+from jaxq.tracing.mixed import Mixed
 
 Loss = Literal["mse", "kl"]
 

@@ -21,7 +21,7 @@ from jaxq.calibration.subject import Subject, fetched
 from jaxq.support.progress import Progress
 from jaxq.tensors.basis import exact_matmul
 from jaxq.tensors.tensor import QuantizedTensor, dequantize
-from jaxq.tracing.wrapping import Mixed
+from jaxq.tracing.mixed import Mixed
 
 
 class Statistics(NamedTuple):

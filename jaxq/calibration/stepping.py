@@ -19,15 +19,7 @@ from jaxq.calibration.pieces import Piece, Spans, cut_or_joined, rearranged
 from jaxq.calibration.shelf import Held, Shelf
 from jaxq.tracing import jaxprs
 
-_CALLS = {
-    "jit",
-    "closed_call",
-    "call",
-    "eval_jaxpr",
-    "remat2",
-    "custom_jvp_call",
-    "custom_vjp_call",
-}
+_CALLS = (*jaxprs.PLAIN_CALLS, *jaxprs.CUSTOM_DERIVATIVES, "remat2")
 
 
 class Product(NamedTuple):
@@ -55,8 +47,10 @@ class Stepper:
         eqns = jaxprs.live_equations(jaxpr)
         values: dict[Any, Value] = dict(zip(jaxpr.invars, args, strict=True))
         values.update(zip(jaxpr.constvars, map(Held, constants), strict=True))
-        last_use = {var: place for place, eqn in enumerate(eqns) for var in _inputs(eqn)}
-        last_use |= {var: len(eqns) for var in jaxpr.outvars if not isinstance(var, Literal)}
+        last_use = {
+            var: place for place, eqn in enumerate(eqns) for var in jaxprs.variables(eqn.invars)
+        }
+        last_use |= dict.fromkeys(jaxprs.variables(jaxpr.outvars), len(eqns))
         pending: list[JaxprEqn] = []
 
         def read(var: Any) -> Any:
@@ -65,7 +59,7 @@ class Stepper:
         def catch_up(place: int, needed: Sequence[Any]) -> None:
             """Compute no more than is needed now, and keep no more than is needed later."""
             due, pending[:] = _leading_to(pending, needed)
-            awaited = {var for eqn in pending for var in _inputs(eqn)}
+            awaited = {var for eqn in pending for var in jaxprs.variables(eqn.invars)}
 
             def is_live(var: Any) -> bool:
                 return var in awaited or last_use.get(var, -1) >= place
@@ -90,7 +84,11 @@ class Stepper:
     def _compute(self, eqns: Sequence[JaxprEqn], values: dict[Any, Value], wanted: Any) -> None:
         if not eqns:
             return
-        given = list(dict.fromkeys(var for eqn in eqns for var in _inputs(eqn) if var in values))
+        given = list(
+            dict.fromkeys(
+                var for eqn in eqns for var in jaxprs.variables(eqn.invars) if var in values
+            )
+        )
         key = tuple(map(id, (*eqns, *wanted)))  # The function keeps these, and so their ids, alive.
         if key not in self._compiled:
             self._compiled[key] = jax.jit(functools.partial(_evaluate, tuple(eqns), given, wanted))
@@ -112,7 +110,7 @@ class Stepper:
         if len(sides) == 1 and is_product(eqn, side := sides[0]):
             args[side] = yield from _operand(eqn, side, args)
         elif name in _CALLS:
-            return (yield from self.run(params.get("jaxpr") or params["call_jaxpr"], args))
+            return (yield from self.run(jaxprs.body(eqn), args))
         elif name == "cond" and not params.get("branches_platforms"):
             return (yield from self.run(params["branches"][int(first.get())], args[1:]))
         elif name == "scan" and params["length"]:
@@ -188,13 +186,4 @@ def _leading_to(
 
 
 def _evaluate(eqns: Sequence[JaxprEqn], given: Any, wanted: Any, *args: Any) -> list[Any]:
-    values = dict(zip(given, args, strict=True))
-    for eqn in eqns:
-        inputs = [var.val if isinstance(var, Literal) else values[var] for var in eqn.invars]
-        with eqn.ctx.manager:
-            values.update(zip(eqn.outvars, jaxprs.bind(eqn, *inputs), strict=True))
-    return [values[var] for var in wanted]
-
-
-def _inputs(eqn: JaxprEqn) -> list[Any]:
-    return [var for var in eqn.invars if not isinstance(var, Literal)]
+    return jaxprs.evaluate(eqns, dict(zip(given, args, strict=True)), wanted)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxq.calibration.shelf import Shelf
 from jaxq.codes import checks
-from jaxq.tracing.wrapping import Mixed
+from jaxq.tracing.mixed import Mixed
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

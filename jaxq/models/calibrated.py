@@ -27,7 +27,9 @@ from jaxq.quantization.from_floats import quantize
 from jaxq.support.paths import flatten_with_paths, naming
 from jaxq.tensors.basis import Basis
 from jaxq.tensors.tensor import QuantizedTensor
-from jaxq.tracing.wrapping import Mixed, is_weight, wrap
+from jaxq.tracing.mixed import Mixed
+from jaxq.tracing.weights import is_weight
+from jaxq.tracing.wrapping import wrap
 
 # For a budget, a few batches round every weight once, and a few others measure the effects.
 _TRIAL_BATCHES = 4

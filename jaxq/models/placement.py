@@ -10,8 +10,7 @@ from jaxq.support.paths import flatten_with_paths
 from jaxq.support.sharding import leaf_specs, shard_count
 from jaxq.tensors.regrouping import SplitGroupError, with_border
 from jaxq.tensors.tensor import QuantizedTensor, per_column
-from jaxq.tracing.view import Adapted
-from jaxq.tracing.wrapping import is_weight
+from jaxq.tracing.weights import Adapted, is_weight
 
 
 def shard(tree: Any, shardings: Any) -> Any:

@@ -17,7 +17,7 @@ from jaxq.quantization.fake import fake_quantize
 from jaxq.quantization.from_floats import quantize
 from jaxq.support.paths import flatten_with_paths, naming
 from jaxq.tracing import modules
-from jaxq.tracing.wrapping import is_weight
+from jaxq.tracing.weights import is_weight
 
 Scales = Mapping[str, Mapping[str, jax.Array]]
 

@@ -12,7 +12,7 @@ from jaxq.models.calibrated import Budget, quantize_calibrated
 from jaxq.models.plan import plan_model
 from jaxq.models.selection import Rules
 from jaxq.support.paths import flatten_with_paths, match_rules
-from jaxq.tracing.wrapping import is_weight
+from jaxq.tracing.weights import is_weight
 
 
 def quantize_model(

@@ -12,9 +12,11 @@ import numpy as np
 
 from jaxq.codes import checks
 from jaxq.models.usage import watch
+from jaxq.tracing.mixed import jit_arrays
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.view import View
-from jaxq.tracing.wrapping import flatten_arguments, is_matrix, is_weight, jit_arrays
+from jaxq.tracing.weights import is_matrix, is_weight
+from jaxq.tracing.wrapping import flatten_arguments
 
 Method = Literal["minmax", "percentile"]
 

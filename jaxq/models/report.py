@@ -13,8 +13,8 @@ from jaxq.codes.rounding import divide
 from jaxq.models import reasons
 from jaxq.support.paths import flatten_with_paths
 from jaxq.tensors.tensor import QuantizedTensor
-from jaxq.tracing.view import Adapted, View
-from jaxq.tracing.wrapping import is_weight
+from jaxq.tracing.view import View
+from jaxq.tracing.weights import Adapted, is_weight
 
 _HEADINGS = ("tensor", "shape", "format", "bits", "error", "bytes", "note")
 _NUMBERS = range(3, 6)

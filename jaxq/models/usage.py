@@ -8,9 +8,9 @@ import jax
 
 from jaxq.tracing.interpreter import Interpreter
 from jaxq.tracing.joined import is_view
+from jaxq.tracing.mixed import Mixed
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.view import View
-from jaxq.tracing.wrapping import Mixed
 
 # An axis shorter than this would make small groups.
 _LONG = 32

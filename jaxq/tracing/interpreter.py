@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxq.tensors.regrouping import SplitGroupError
 from jaxq.tracing import jaxprs
-from jaxq.tracing.calls import CALLS, VIEW_CALLS
-from jaxq.tracing.joined import JOINING, ON_JOINED, Joined, is_view, views_in
+from jaxq.tracing.joined import Joined, is_view, views_in
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.rows import Rows, added_table
-from jaxq.tracing.rules import RULES
+from jaxq.tracing.rules.table import RULES, Kind
 from jaxq.tracing.view import NoRuleError, View
 
 
@@ -46,15 +45,7 @@ class Interpreter:
         jaxpr, constants = jaxprs.opened(jaxpr)
         values = dict(zip(jaxpr.constvars, constants, strict=True))
         values.update(zip(jaxpr.invars, args, strict=True))
-
-        def read(var: Any) -> Any:
-            return var.val if isinstance(var, Literal) else values[var]
-
-        for eqn in jaxprs.live_equations(jaxpr):
-            with jaxprs.in_place_of(eqn), eqn.ctx.manager:
-                results = self._apply(eqn, list(map(read, eqn.invars)))
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+        return jaxprs.evaluate(jaxprs.live_equations(jaxpr), values, jaxpr.outvars, self._apply)
 
     def floats(self, values: Sequence[Any], eqn: JaxprEqn, why: str = "") -> list[Any]:
         """`values` with each view as an array, if the policy lets it."""
@@ -77,7 +68,7 @@ class Interpreter:
         self.rows.start(array, [view for view in views if view.is_rows], use)
         return array
 
-    def _apply(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+    def _apply(self, eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
         if not any(map(is_view, args)):
             return self._on_arrays(eqn, args)
         if (table := added_table(eqn, args)) is not None:
@@ -86,37 +77,29 @@ class Interpreter:
             results = jaxprs.bind(eqn, *(table.floats() if x is table else x for x in args))
             self.rows.start(results[0], table, jaxprs.use_of(eqn))
             return results
+        joined = next((x for x in args if isinstance(x, Joined)), None)
         try:
-            return self._by_rule(eqn, args)
+            return self._by_rule("joined" if joined else "view", eqn, args, joined)
         except (NoRuleError, SplitGroupError) as error:
             why, culprit = str(error), getattr(error, "culprit", None)
         if not any(x is culprit for x in args):
             return self._on_arrays(eqn, self.floats(args, eqn, why))
         (array,) = self.floats([culprit], eqn, why)
-        return self._apply(eqn, [array if x is culprit else x for x in args])
+        return self._apply(eqn, *(array if x is culprit else x for x in args))
 
-    def _by_rule(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        name, joined = eqn.primitive.name, [x for x in args if isinstance(x, Joined)]
-        if name in CALLS:
-            return CALLS[name](self, eqn, *args)
-        if name in JOINING or (joined and name in ON_JOINED):
-            return [(JOINING | ON_JOINED)[name](self.call, eqn, *args)]
-        if joined:
-            raise NoRuleError("", joined[0])
-        if name in VIEW_CALLS:
-            return VIEW_CALLS[name](self, eqn, *args)
-        if name not in RULES:
-            raise NoRuleError
-        results = RULES[name](self.policy, eqn, *args)
-        if name == "gather":
-            self.rows.start_look_up(results, args[0], jaxprs.use_of(eqn))
+    def _by_rule(
+        self, kind: Kind, eqn: JaxprEqn, args: Sequence[Any], culprit: Any = None
+    ) -> Sequence[Any]:
+        if (rule := RULES.get((eqn.primitive.name, kind))) is None:
+            raise NoRuleError("", culprit)
+        results = rule(self, eqn, *args)
         return results if eqn.primitive.multiple_results else [results]
 
-    def _on_arrays(self, eqn: JaxprEqn, args: list[Any]) -> Sequence[Any]:
+    def _on_arrays(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
         if not any(x in self.rows for x in args):
             return jaxprs.bind(eqn, *args)
-        if eqn.primitive.name in CALLS:
-            return CALLS[eqn.primitive.name](self, eqn, *args)
+        if (eqn.primitive.name, "rows") in RULES:
+            return self._by_rule("rows", eqn, args)
         results = jaxprs.bind(eqn, *args)
         self.rows.follow(self.policy, eqn, args, results)
         return results

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.extend import source_info_util
@@ -11,10 +11,23 @@ from jax.extend.core import JaxprEqn, Literal
 # An equation's line is then the user's.
 source_info_util.register_exclusion(os.path.dirname(__file__))
 
+# Primitives that give the results of their `body`.
+PLAIN_CALLS = ("jit", "closed_call", "call", "eval_jaxpr")
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr, closed or not, and the values of its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def body(eqn: JaxprEqn) -> Any:
+    """The jaxpr that a call evaluates."""
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
 def live_equations(jaxpr: Any) -> list[JaxprEqn]:
@@ -23,12 +36,12 @@ def live_equations(jaxpr: Any) -> list[JaxprEqn]:
 
 
 def needed_for(eqns: Sequence[JaxprEqn], wanted: Sequence[Any]) -> list[JaxprEqn]:
-    needed = {var for var in wanted if not isinstance(var, Literal)}
+    needed = set(variables(wanted))
     live = []
     for eqn in reversed(eqns):
         if eqn.effects or not needed.isdisjoint(eqn.outvars):
             live.append(eqn)
-            needed.update(var for var in eqn.invars if not isinstance(var, Literal))
+            needed.update(variables(eqn.invars))
     return live[::-1]
 
 
@@ -38,10 +51,24 @@ def bind(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def in_place_of(eqn: JaxprEqn) -> Any:
-    """A context in which new equations get the line and the name of `eqn`."""
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+def evaluate(
+    eqns: Sequence[JaxprEqn],
+    values: dict[Any, Any],
+    wanted: Sequence[Any],
+    apply: Callable[..., Sequence[Any]] = bind,
+) -> list[Any]:
+    """The `wanted` variables, given the `values` of those that `eqns` start from."""
+
+    def read(var: Any) -> Any:
+        return var.val if isinstance(var, Literal) else values[var]
+
+    for eqn in eqns:
+        # New equations get the line and the name of the one that they stand for.
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        place = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+        with place, eqn.ctx.manager:
+            values.update(zip(eqn.outvars, apply(eqn, *map(read, eqn.invars)), strict=True))
+    return list(map(read, wanted))
 
 
 def use_of(eqn: JaxprEqn) -> str:

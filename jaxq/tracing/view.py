@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jax import lax
 from jaxq.support.sharding import leaf_specs, shard_count
 from jaxq.tensors.regrouping import cut_groups, split_groups, with_border
 from jaxq.tensors.tensor import QuantizedTensor, dequantize, per_column
+from jaxq.tracing.weights import Adapted, Weight
 
 
 class NoRuleError(Exception):
@@ -30,34 +31,6 @@ class NoRuleError(Exception):
     def __init__(self, why: str = "", culprit: Any = None) -> None:
         super().__init__(why)
         self.culprit = culprit
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Adapted:
-    """A weight plus the low-rank update `(a * b).sum(0)`, which is never formed."""
-
-    base: QuantizedTensor | jax.Array
-    a: jax.Array
-    b: jax.Array
-
-    __array_ufunc__: ClassVar[None] = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
-    def _unwrapped(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(
-            "a weight with an adapter is not an array; call the function as jaxq.wrap(fn), or use "
-            "lora.merge"
-        )
-
-    __array__ = __getitem__ = __matmul__ = __rmatmul__ = astype = reshape = _unwrapped
-    T = property(_unwrapped)
-
-
-Weight = QuantizedTensor | Adapted | jax.Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,14 +1,10 @@
-"""`wrap`, and the JAX operations that take a quantized operand by way of it."""
+"""`wrap`: tracing a function on floats, and compiling it for the weights that it is given."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, get_args
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from jaxq.codes import checks
 from jaxq.kernels.strategy import Activations
@@ -17,8 +13,10 @@ from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing import modules
 from jaxq.tracing.interpreter import Interpreter
 from jaxq.tracing.joined import is_view
+from jaxq.tracing.mixed import jit_arrays
 from jaxq.tracing.policy import OnDequantize, Policy, Ranges
-from jaxq.tracing.view import Adapted, View
+from jaxq.tracing.view import View
+from jaxq.tracing.weights import is_weight
 
 
 def wrap(
@@ -46,10 +44,10 @@ def wrap(
         activations = {path: (float(low), float(high)) for path, (low, high) in activations.items()}
     else:
         checks.choice(activations, "activations", (None, "int8"))
-    return _wrap(fn, Policy(activations, on_dequantize))
+    return interpreted(fn, Policy(activations, on_dequantize))
 
 
-def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+def interpreted(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
     activations = policy.activations
 
     def with_changes(arguments: Any, sharing: dict[int, int]) -> Any:
@@ -92,17 +90,6 @@ def _wrap(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
     return wrapped
 
 
-def is_weight(leaf: object) -> bool:
-    return isinstance(leaf, QuantizedTensor | Adapted)
-
-
-def is_matrix(leaf: object) -> bool:
-    """Whether `leaf` is a weight, or floats that could be one."""
-    if isinstance(leaf, jax.Array | np.ndarray):
-        return leaf.ndim > 1 and jnp.issubdtype(leaf.dtype, jnp.floating)
-    return isinstance(leaf, QuantizedTensor | Adapted) and len(leaf.shape) > 1
-
-
 def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[str], list[Any], Any]:
     """Paths, leaves and structure. The first argument's paths are those of that tree alone."""
     paths, leaves, structure = flatten_with_paths((args, kwargs), is_weight)
@@ -114,102 +101,3 @@ def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[str], list[Any], Any
         return "/".join([f"argument {name}", *rest])
 
     return list(map(short, paths)), leaves, structure
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Mixed:
-    """A tree whose arrays are traced, and whose other leaves are static."""
-
-    arrays: list[Any]
-    others: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
-    structure: Any = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, tree: Any) -> "Mixed":
-        leaves, structure = jax.tree.flatten(tree)
-        is_array = [isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for x in leaves]
-        pairs = list(zip(leaves, is_array, strict=True))
-        # With its type, 1 is not taken for 1.0 or True.
-        others = tuple(None if traced else (leaf, type(leaf)) for leaf, traced in pairs)
-        return cls([leaf for leaf, traced in pairs if traced], others, structure)
-
-    def tree(self) -> Any:
-        supply = iter(self.arrays)
-        return self.structure.unflatten(next(supply) if x is None else x[0] for x in self.others)
-
-
-def jit_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit`, for arguments and results that hold other things too, as modules do."""
-
-    @jax.jit
-    def compiled(arguments: Mixed) -> tuple[Mixed, Mixed]:
-        args, kwargs = arguments.tree()
-        result = Mixed.of(function(*args, **kwargs))
-        # `jit` would copy each argument that is returned, so only its place is.
-        places = {id(array): place for place, array in enumerate(arguments.arrays)}
-        arrays = [places.get(id(array), array) for array in result.arrays]
-        return dataclasses.replace(result, arrays=[]), Mixed.of(arrays)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        arguments = Mixed.of((args, kwargs))
-        for leaf, kind in filter(None, arguments.others):
-            # `jit` would take a changed object for the one that it has compiled for.
-            if not isinstance(leaf, Hashable):
-                raise TypeError(
-                    f"an argument holds a {kind.__name__}, which is static but can change; make "
-                    "it hashable, as a frozen dataclass is, or register it as a pytree"
-                )
-        outline, made = compiled(arguments)
-        arrays = [jnp.asarray(arguments.arrays[x]) if type(x) is int else x for x in made.tree()]
-        return dataclasses.replace(outline, arrays=arrays).tree()
-
-    return call
-
-
-class _OperationPolicy(Policy):
-    def remedy(self, path: str) -> str:
-        return "Pass jaxq.dequantize(q) in its place"
-
-
-@functools.cache
-def _operation(function: Callable[..., Any], activations: Activations) -> Callable[..., Any]:
-    checks.choice(activations, "activations", (None, "int8"))
-    return _wrap(function, _OperationPolicy(activations))
-
-
-def _static(options: Any) -> Any:
-    """`options` with lists for its arrays, such as strides, which must not be traced."""
-    return jax.tree.map(
-        lambda x: x.tolist() if isinstance(x, jax.Array | np.ndarray) else x, options
-    )
-
-
-def dot_general(
-    lhs: Any, rhs: Any, *args: Any, activations: Activations = None, **kwargs: Any
-) -> jax.Array:
-    """`lax.dot_general`, where an operand may be quantized. `activations` is as in `dot`."""
-    return _operation(lax.dot_general, activations)(lhs, rhs, *_static(args), **_static(kwargs))
-
-
-def einsum(*args: Any, activations: Activations = None, **kwargs: Any) -> jax.Array:
-    """`jnp.einsum`, where an operand may be quantized. `activations` is as in `dot`.
-
-    >>> from jaxq import quantize
-    >>> einsum("d,dhk->hk", jnp.ones(4), quantize(jnp.ones((4, 1, 2)), "int4", axis=0)).tolist()
-    [[4.0, 4.0]]
-    """
-    return _operation(jnp.einsum, activations)(*args, **kwargs)
-
-
-def conv_general_dilated(
-    lhs: Any, rhs: Any, *args: Any, activations: Activations = None, **kwargs: Any
-) -> jax.Array:
-    """`lax.conv_general_dilated` with a kernel that is quantized along its input features."""
-    convolve = _operation(lax.conv_general_dilated, activations)
-    return convolve(lhs, rhs, *_static(args), **_static(kwargs))
-
-
-def ragged_dot(*args: Any, activations: Activations = None, **kwargs: Any) -> jax.Array:
-    """`lax.ragged_dot` with quantized experts. Only those that have rows are read."""
-    return _operation(lax.ragged_dot, activations)(*args, **kwargs)

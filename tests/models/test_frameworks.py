@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxq
-from jaxq.tracing.wrapping import jit_arrays
+from jaxq.tracing.mixed import jit_arrays
 
 IDS = jnp.arange(18).reshape(2, 9)
 importorskip = functools.partial(pytest.importorskip, exc_type=ImportError)
