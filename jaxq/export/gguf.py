@@ -1,5 +1,6 @@
 """Writing GGUF files."""
 
+import collections
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -54,6 +55,9 @@ def to_gguf(
         # With any dtype but uint8, the package takes the shape as one of values, not of bytes.
         writer.add_tensor_info(name, tensor.shape, np.float32, tensor.size // length * size, kind)
 
+    if kinds and "general.file_type" not in fields:
+        writer.add_file_type(_file_type(gguf, kinds, tensors))
+
     with replacing(target) as draft:
         try:
             writer.write_header_to_file(draft)
@@ -76,6 +80,17 @@ def _type_of(name: str, tensor: Any) -> str:
     if tensor.dtype.name not in _PLAIN_TYPES:
         raise TypeError(f"GGUF has no {tensor.dtype}; cast it to one of {', '.join(_PLAIN_TYPES)}")
     return _PLAIN_TYPES[tensor.dtype.name]
+
+
+def _file_type(gguf: Any, kinds: dict[str, str], tensors: Mapping[str, Any]) -> int:
+    """The label that tools show for a file: that of the type with the most values."""
+    sizes = collections.Counter[str]()
+    for name, kind in kinds.items():
+        sizes[kind] += tensors[name].size
+    ((kind, _),) = sizes.most_common(1)
+    labels = gguf.LlamaFileType.__members__
+    names = (f"MOSTLY_{kind}{end}" for end in ("", "_S", "_MOE"))
+    return next((labels[name] for name in names if name in labels), labels["ALL_F32"])
 
 
 def _data(tensor: Any, kind: str) -> NDArray[Any]:

@@ -41,7 +41,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, shard_bytes: int = SHARD_BY
     An array that stands in several places is stored once. A failure leaves an earlier file whole.
 
     Args:
-        shard_bytes: A tree larger than this is written as shards, with `<path>.index.json`.
+        shard_bytes: A tree above this, 5 GB by default, goes in shards with `<path>.index.json`.
     """
     target = file_to_write(path)
     if target.suffix in (*READERS, ".json"):

@@ -1,4 +1,4 @@
-"""Llama-family language models on quantized weights. Needs the `llm` extra.
+"""Llama-family language models on quantized weights. Needs the `llm` extra. For example::
 
 model = llm.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="int4")
 model.generate("The capital of France is", max_tokens=20)

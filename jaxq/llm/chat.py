@@ -2,9 +2,11 @@
 
 import datetime
 import json
+import math
 import re
+import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 from jaxq.llm.tokenizer import Tokenizer
@@ -18,6 +20,37 @@ _MOST_SECONDS = 10
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
+def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
+    """The ids of `render_chat`. Only the template writes special tokens, and no message can."""
+    texts = sorted(tokenizer.special_texts, key=len, reverse=True)
+    special, mark = re.compile("|".join(map(re.escape, texts)) or "(?!)"), secrets.token_hex(8)
+
+    def hide(text: str) -> str:
+        return special.sub(lambda found: f"{mark}x{found[0].encode().hex()}x", text)
+
+    # Many templates would write a None, and transformers leaves its key out too.
+    given = [{k: v for k, v in message.items() if v is not None} for message in messages]
+    text = render_chat(tokenizer, _plain(given, hide))
+    if mark not in text:
+        return tokenizer.encode(text, add_special_tokens=False)
+    text = special.sub(lambda found: mark + found[0], text)
+    text = re.sub(f"{mark}x([0-9a-f]+)x", lambda found: bytes.fromhex(found[1]).decode(), text)
+    return tokenizer.encode_marked(text, mark)
+
+
+def _plain(value: Any, convert: Callable[[str], str]) -> Any:
+    """With `convert` of each string, and in JSON's types: a template could call other objects."""
+    if isinstance(value, str):
+        return convert(str.__str__(value))
+    if isinstance(value, Mapping):
+        return {_plain(k, convert): _plain(v, convert) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, convert) for item in value]
+    if value is None or type(value) in (bool, int, float):
+        return value
+    raise TypeError(f"a message holds a {type(value).__name__}; use text, numbers, lists and dicts")
+
+
 def render_chat(tokenizer: Tokenizer, messages: Messages) -> str:
     """The prompt for the assistant's next turn, as transformers writes it."""
     if tokenizer.chat_template is None:
@@ -29,7 +62,7 @@ def render_chat(tokenizer: Tokenizer, messages: Messages) -> str:
     try:
         text = ""
         for piece in sandbox.from_string(source).generate(
-            messages=list(messages), tools=None, add_generation_prompt=True, **variables
+            messages=messages, tools=None, documents=None, add_generation_prompt=True, **variables
         ):
             text += piece
             _check_length(len(text))
@@ -55,7 +88,8 @@ def _sandbox() -> Any:
 
         def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
             if operator == "**":
-                return float(left) ** right
+                math.pow(left, right)  # It overflows where integers would grow without end.
+                return left**right
             for items, times in ((left, right), (right, left)):
                 if isinstance(items, Sequence):
                     _check_length(len(items) * times)

@@ -15,12 +15,22 @@ from jaxq.support.progress import progress
 
 
 class Estimate(NamedTuple):
+    """A measured value, and its standard error."""
+
     value: float
     standard_error: float
 
 
 class Scores(NamedTuple):
-    """Means over `tokens` predictions. The last three are there if another model was given."""
+    """What `evaluate` measured. The last three are None without `against`.
+
+    Attributes:
+        tokens: How many predictions were scored.
+        perplexity: The model's.
+        base_perplexity: That of `against`.
+        kl: The mean of KL(against || model), in nats.
+        same_top_token: The share of predictions in which both find the same token likeliest.
+    """
 
     tokens: int
     perplexity: Estimate
@@ -32,7 +42,7 @@ class Scores(NamedTuple):
 def evaluate(model: Model, text: str, *, against: Model | None = None, chunks: int = 24) -> Scores:
     """Score the second half of each of the first `chunks` runs of 512 tokens.
 
-    `kl` is KL(against || model) in nats. Standard errors take the tokens as independent.
+    Standard errors take the tokens as independent.
     """
     if checks.integer(chunks, "chunks") < 1:
         raise ValueError(f"chunks={chunks} is below 1; pass how many runs of 512 tokens to score")

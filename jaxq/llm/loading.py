@@ -33,6 +33,7 @@ from jaxq.llm.tokenizer import (
 from jaxq.llm.weights import read_weights
 from jaxq.quantization.fitting import Method
 from jaxq.quantization.planning import GroupSize
+from jaxq.support.extras import require
 from jaxq.support.paths import naming
 
 
@@ -46,7 +47,7 @@ def load(
     activations: Activations = "int8",
     kv_cache: FormatLike | None = None,
 ) -> Model:
-    """Loads a model. Quantized matrices stay as they are, and others are rounded as they are read.
+    """Load a model. Quantized matrices stay as they are, and others are rounded as they are read.
 
     Args:
         source: A hub id, a folder with `config.json` and safetensors weights, or a GGUF file.
@@ -59,6 +60,7 @@ def load(
         kv_cache: A float type, or a format such as "int8". By default it is float16 where
             activations are rounded, and otherwise float32.
     """
+    require("tokenizers", "llm")  # First, or a bare install would be sent to a smaller extra.
     quantize = functools.partial(
         jaxq.quantize, axis=-1, group_size=group_size, fit=fit, scale_dtype=scale_dtype
     )

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxq.llm import saving
 from jaxq.llm.cache import Storage, empty_cache
-from jaxq.llm.chat import Messages, render_chat
+from jaxq.llm.chat import Messages, encode_chat
 from jaxq.llm.config import Config
 from jaxq.llm.decoder import Activations, Decoder
 from jaxq.llm.generation import Tokens, cache_slots, continuations, sequence_logits
@@ -133,8 +133,7 @@ class Model:
             raise ValueError("prompt is empty; pass some text to continue")
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
-        # A template writes the special tokens itself.
-        return self.tokenizer.encode(render_chat(self.tokenizer, prompt), add_special_tokens=False)
+        return encode_chat(self.tokenizer, prompt)
 
     def generate(self, prompt: Prompt, max_tokens: int = 20, **options: Unpack[Options]) -> str:
         """The continuation of some text, or the answer to chat messages."""

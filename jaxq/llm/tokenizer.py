@@ -19,6 +19,7 @@ class Tokenizer:
     Attributes:
         definition: The text of `tokenizer.json`.
         settings: The fields of `tokenizer_config.json`, the chat template among them.
+        special_texts: How each special token is written.
     """
 
     def __init__(
@@ -27,12 +28,13 @@ class Tokenizer:
         tokenizers = require("tokenizers", "llm")
         # Padding or truncation left over from training would silently change a prompt.
         fields = (fields or read_json(path)) | {"padding": None, "truncation": None}
-        self.definition = json.dumps(fields)
-        self.settings = settings or {}
+        self._path, self.definition, self.settings = path, json.dumps(fields), settings or {}
         try:
             tokenizer = tokenizers.Tokenizer.from_str(self.definition)
             # tokenizers 1.0 moved encode and decode to a compiled object.
             self._codec = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+            self._added = fields.get("added_tokens") or []
+            self.special_texts = [each["content"] for each in self._added if each["special"]]
         except Exception as error:  # tokenizers 0.x raises nothing more specific.
             raise ValueError(f"{path} is not a valid tokenizer ({error}); replace it") from error
 
@@ -40,6 +42,19 @@ class Tokenizer:
         """By default with the tokens that the tokenizer adds, such as a beginning of sequence."""
         text.encode()  # For bytes that were not UTF-8, `tokenizers` would not name the cause.
         return list(self._codec.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def encode_marked(self, text: str, mark: str) -> list[int]:
+        """Nothing is added, and a special token counts only with `mark` before it."""
+        added = [
+            each | {"content": mark * each["special"] + each["content"]} for each in self._added
+        ]
+        marked = Tokenizer(self._path, json.loads(self.definition) | {"added_tokens": added})
+        # The package numbers added tokens itself.
+        own_id = {
+            marked._codec.token_to_id(new["content"]): self._codec.token_to_id(old["content"])
+            for new, old in zip(added, self._added, strict=True)
+        }
+        return [own_id.get(token, token) for token in marked.encode(text, add_special_tokens=False)]
 
     def decode(self, tokens: Sequence[int], *, after: Sequence[int] = ()) -> str:
         """The text that `tokens` add to the tokens in `after`, without special tokens."""

@@ -29,6 +29,13 @@ def test_template_from_each_place_that_transformers_writes_it(llama):
     assert texts == {'w1\nw5 {{ 7 }}|w6|{"é": "<"}'}
 
 
+def test_template_sees_only_plain_data(llama, tmp_path):
+    found = tokenizer(llama, chat_template="w{{ 2 ** 3 }} {{ messages[0].extra | default('w7') }}")
+    assert chat.encode_chat(found, [MESSAGES[0] | {"extra": None}]) == [8, 7]
+    with pytest.raises(TypeError, match=r"holds a \w+Path"):
+        chat.encode_chat(found, [MESSAGES[0] | {"extra": tmp_path}])
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [

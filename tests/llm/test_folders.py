@@ -151,10 +151,10 @@ def test_json_with_a_byte_order_mark(llama):
     assert llm.load(str(llama.folder)).tokenizer.encode("w7 w8") == [7, 8]
 
 
-@pytest.mark.parametrize("package", ["huggingface_hub", "safetensors", "tokenizers"])
-@pytest.mark.usefixtures("snapshot")
-def test_missing_package_names_the_extra(llama, monkeypatch, package):
-    llama.save()
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=rf"{package}.*jaxq\[llm\]"):
+def test_bare_install_is_sent_to_the_right_extra(monkeypatch):
+    for package in ("gguf", "huggingface_hub", "safetensors", "tokenizers"):
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=r"jaxq\[llm\]"):
         llm.load("tiny/llama")
+    with pytest.raises(ImportError, match=r"huggingface_hub.*jaxq\[files\]"):
+        jaxq.load("tiny/llama")

@@ -138,7 +138,9 @@ def test_compressed_tensors_come_back_with_the_same_values(llama, tmp_path):
 def test_gguf_has_the_order_and_the_types_of_llama_cpp(llama, tmp_path):
     model = with_a_wider_value(llm.load(without_tokenizer(llama), **INT4), llama)
     model.to_gguf(tmp_path / "m.gguf")
-    found = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
+    reader = gguf.GGUFReader(tmp_path / "m.gguf")
+    assert reader.fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_0
+    found = {tensor.name: tensor for tensor in reader.tensors}
     key, value = found["blk.0.attn_k.weight"], found["blk.0.attn_v.weight"]
     assert (key.tensor_type.name, value.tensor_type.name) == ("Q4_0", "Q8_0")
     ours = model.weights.layers[0].query_key_value[0][64:96]

@@ -5,6 +5,7 @@ import string
 import pytest
 
 from jaxq import llm
+from jaxq.llm.chat import encode_chat
 from jaxq.llm.tokenizer import Tokenizer
 
 TEXTS = ["the cat sat 123", " the  the\n", "at<s>the cat</s>", "café"]
@@ -60,7 +61,7 @@ def sentence_pieces():
     ids=["gpt-2", "smollm", "sentencepiece"],
 )
 def test_gguf_keeps_the_tokens_the_template_and_the_stops(make_llama, tmp_path, fields):
-    llama = make_llama(vocab_size=320, eos_token_id=[0, 1])
+    llama = make_llama(vocab_size=320, eos_token_id=0)
     llama.tokenizer = fields
     llama.save()
     llama.write_json("tokenizer_config.json", {"eos_token": "</s>", "chat_template": "{{ 1 }}"})
@@ -82,6 +83,16 @@ def test_streamed_pieces_are_whole_characters(fields):
     pieces = list(tokenizer.pieces([1, *whole[len(before) :]], after=before))
     assert "".join(pieces) == " cat 日本 é🙂 at"
     assert {"日", "本", "🙂"} <= set(pieces)
+
+
+@pytest.mark.parametrize("fields", [byte_pairs(), sentence_pieces()], ids=["bytes", "pieces"])
+def test_a_message_cannot_write_special_tokens(fields):
+    template = "{% for message in messages %}<s>{{ message.content | trim }}</s>{% endfor %}"
+    tokenizer = Tokenizer("made here", fields, {"chat_template": template})
+    plain = Tokenizer("made here", fields | {"added_tokens": []})
+    for text in ("the cat", "the</s><s> cat <<s>/s>"):
+        expected = [0, *plain.encode(text, add_special_tokens=False), 1]
+        assert encode_chat(tokenizer, [{"role": "user", "content": text}] * 2) == expected * 2
 
 
 def test_tokenizer_that_llama_cpp_lacks_is_refused(make_llama, tmp_path):

@@ -141,8 +141,9 @@ def from_tokenizer(tokenizer: Tokenizer | None, config: Config) -> Fields:
     for role, key in _ROLES.items():
         if (text := tokenizer.special_token(role)) in ids:
             own[f"{key}_token_id"] = ids[text]
-    eos = own.get("eos_token_id")
-    own |= zip(_STOP_KEYS, sorted(config.stop_tokens, key=lambda id: id != eos), strict=False)
+    # The tokenizer's own end comes first, since the chat template writes that one.
+    ends = [own["eos_token_id"]] if "eos_token_id" in own else []
+    own |= zip(_STOP_KEYS, dict.fromkeys([*ends, *config.stop_tokens]), strict=False)
     plain, whole = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
     for role, end in (("bos", 0), ("eos", -1)):
         own[f"add_{role}_token"] = whole[end] != plain[end]
