@@ -1,30 +1,28 @@
 """The group of subcommands."""
 
-import os
-import sys
 from collections.abc import Sequence
 
 import click
 
-from jaxq.cli import fail
 from jaxq.cli.bench import bench
+from jaxq.cli.convert import convert
 from jaxq.cli.evaluate import evaluate
 from jaxq.cli.generate import generate
 from jaxq.cli.inspect import inspect
 from jaxq.cli.quantize import quantize
+from jaxq.cli.terminal import fail
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="jaxq")
 def jaxq() -> None:
-    """Run, measure and inspect quantized language models.
+    """Quantize, convert, run and measure language models.
 
     A MODEL is a Hugging Face hub id, a model's folder or a GGUF file.
     """
-    if not sys.stderr.isatty():  # The hub draws its bars even for files that it has.
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+jaxq.add_command(convert)
 jaxq.add_command(evaluate)
 jaxq.add_command(generate)
 jaxq.add_command(quantize)

@@ -1,14 +1,25 @@
 """Options and output that commands share. Results go to stdout, and progress to stderr."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
 
-from jaxq.cli import printable
+from jaxq.cli.terminal import printable
+from jaxq.codes.formats import get_format
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+
+
+def format_option(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def checked(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
+        try:
+            return None if name is None else get_format(name).name
+        except ValueError as error:
+            raise click.UsageError(str(error)) from error
+
+    return click.option("--format", callback=checked, metavar="FORMAT", help=help)
 
 
 def note(message: str) -> None:

@@ -1,11 +1,12 @@
 """`jaxq eval`."""
 
-from pathlib import Path
+from typing import Any
 
 import click
 
 from jaxq import llm
 from jaxq.cli.common import json_option, print_json, print_table
+from jaxq.cli.running import load_model, model_options
 from jaxq.cli.texts import read_text, text_file
 from jaxq.llm.evaluation import Estimate
 
@@ -18,23 +19,18 @@ _FIGURES = {
 
 
 @click.command("eval")
-@click.argument("source", metavar="MODEL")
+@model_options
 @click.option("--text", "path", required=True, type=text_file, help="UTF-8 text to predict.")
 @click.option("--against", metavar="BASE", help="The model to compare with, usually the float one.")
 @click.option("--chunks", type=click.IntRange(1), default=24, help="The most runs of 512 tokens.")
-@click.option("--float-activations", is_flag=True, help="Do not round activations to int8.")
 @json_option
-def evaluate(
-    source: str,
-    path: Path,
-    against: str | None,
-    chunks: int,
-    float_activations: bool,
-    as_json: bool,
-) -> None:
-    """Measure MODEL's perplexity, and its KL divergence from BASE, with standard errors."""
+def evaluate(path: str, against: str | None, chunks: int, as_json: bool, **options: Any) -> None:
+    """Measure MODEL's perplexity, and its KL divergence from BASE.
+
+    Each figure comes with its standard error.
+    """
     text = read_text(path)
-    model = llm.load(source, activations=None if float_activations else "int8")
+    model = load_model(**options)
     base = None if against is None else llm.load(against, activations=None)
     scores = llm.evaluate(model, text, against=base, chunks=chunks)
     figures = {k: v for k, v in scores._asdict().items() if isinstance(v, Estimate)}

@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from jaxq import llm
-from jaxq.cli import printable
 from jaxq.cli.common import json_option, print_json
 from jaxq.cli.running import load_model, model_options
+from jaxq.cli.terminal import printable
+from jaxq.cli.texts import read_text
 
 _MAX_TOKENS = 128
 
@@ -53,7 +54,7 @@ def generate(
     """Continue each PROMPT with MODEL.
 
     One continuation is printed as it grows. Several run as a batch, and are printed with an empty
-    line between. A PROMPT of - is read from stdin.
+    line between. A PROMPT of - is read from stdin, without its last line break.
     """
     started = time.perf_counter()
     texts = [_text(prompt) for prompt in prompts]
@@ -93,9 +94,13 @@ def generate(
 
 def _text(prompt: str) -> str:
     try:
-        text = (sys.stdin.buffer.read() if prompt == "-" else prompt.encode()).decode("utf-8-sig")
+        # A model would continue after the line break that `echo` or an editor adds.
+        text = read_text(prompt).removesuffix("\n") if prompt == "-" else prompt
+        text.encode()
     except UnicodeError as error:
         raise click.UsageError(f"PROMPT is not UTF-8 ({error}); convert it") from error
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
     if not text:
         raise click.UsageError("PROMPT is empty; pass some text to continue")
     return text

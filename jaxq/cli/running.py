@@ -10,11 +10,11 @@ import click
 import jax
 
 from jaxq import llm
-from jaxq.cli.common import note
+from jaxq.cli.common import format_option, note
 
 _OPTIONS = [
     click.argument("source", metavar="MODEL"),
-    click.option("--format", help="Quantize float weights as they load, for example to int4."),
+    format_option("Quantize float weights as they load, for example to int4."),
     click.option("--kv-cache", metavar="FORMAT", help="A float type, or a format such as int8."),
     click.option("--float-activations", is_flag=True, help="Do not round activations to int8."),
 ]

@@ -1,11 +1,13 @@
-"""`jaxq generate`, `bench` and `inspect`, on the tiny model."""
+"""`jaxq generate`, `convert`, `bench` and `inspect`, on the tiny model."""
 
 import io
 import json
 import sys
 
 import jax
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from jaxq import llm
 from jaxq.cli import main
@@ -15,7 +17,6 @@ from jaxq.cli import main
 def run(capsys, monkeypatch):
     settings = {}
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)  # They outlive a command.
-    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     def run(*arguments):
         return main(list(map(str, arguments))), *capsys.readouterr()
@@ -31,7 +32,7 @@ def test_generate(run, llama, monkeypatch, tmp_path):
     assert run("generate", llama.folder, "w5 w17", "-n", 6) == (0, text + "\n", "")
     assert run.settings["jax_compilation_cache_dir"] == str(tmp_path / "jaxq")
 
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("w5 w17".encode("utf-8-sig"))))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfw5 w17\r\n")))
     _, out, _ = run("generate", llama.folder, "-", "--stop", f"w{tokens[3]}", "-n", 6, "--json")
     (result,) = json.loads(out)["results"]
     assert (result["tokens"], result["stopped"]) == (tokens[: tokens.index(tokens[3])], True)
@@ -44,6 +45,19 @@ def test_chat_and_sampling(run, llama):
     expected = llm.load(llama.folder).generate("w1 w2 w9", 5, temperature=0.5, seed=3)
     options = "--system", "w1", "--temperature", 0.5, "--seed", 3, "-n", 5
     assert run("generate", llama.folder, "w2", *options)[1] == expected + "\n"
+
+
+def test_convert_to_gguf_and_back(run, llama, tmp_path):
+    llama.tensors["model.layers.0.mlp.up_proj.weight"][0] *= 1e-4  # Its scales are no float16s.
+    (llama.save() / "tokenizer.json").unlink()
+    file, folder = tmp_path / "m.gguf", tmp_path / "back"
+    assert run("convert", llama.folder, "-o", file, "--format", "int8")[0] == 0
+    assert "the model itself" in run("convert", tmp_path, "-o", file)[2]
+    _, out, _ = run("convert", file, "-o", folder, "--for-transformers", "--dequantize", "--json")
+    assert json.loads(out)["bits_per_weight"] == 32
+    for name, array in load_file(folder / "model.safetensors").items():
+        original = llama.tensors[name]
+        np.testing.assert_allclose(array, original, atol=np.abs(original).max() / 127)
 
 
 def test_bench(run, llama):
@@ -73,6 +87,7 @@ def test_inspect(run, llama, tmp_path):
         (["generate", None, "w1 " * 400], 1, "context of 300"),
         (["generate", None, "w1", "--top-p", 2], 2, "--top-p"),
         (["generate", None, "w1", "--stop", "w1 w2 w3"], 2, "not one token"),
+        (["generate", None, "w1", "--format", "int44"], 2, "did you mean"),
         (["bench", None], 2, "context of 300"),
         (["inspect", "absent\x1b"], 1, r"absent\x1b"),
         (["absent"], 2, "No such command"),

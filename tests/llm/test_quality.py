@@ -5,7 +5,7 @@ import pytest
 from safetensors import deserialize
 
 from jaxq import llm
-from jaxq.cli import main
+from jaxq.cli import main, running
 
 TEXT = " ".join(f"w{index}" for index in np.random.default_rng(0).integers(96, size=200))
 
@@ -13,6 +13,7 @@ TEXT = " ".join(f"w{index}" for index in np.random.default_rng(0).integers(96, s
 @pytest.fixture
 def llama(make_llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(running, "_keep_compiled_code", lambda: None)  # It outlives a command.
     (tmp_path / "text.txt").write_text(TEXT)
     sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "max_position_embeddings": 32}
     tiny = make_llama(tie_word_embeddings=True, **sizes)
@@ -45,6 +46,7 @@ def test_the_command_keeps_its_budget_and_beats_plain_rounding(llama, tmp_path, 
     assert main(["quantize", "llama", "-o", "small", "--bits", "4.8"]) == 0
     saved = deserialize((tmp_path / "small" / "model.safetensors").read_bytes())
     count = sum(tensor.size for tensor in llama.tensors.values())
+    assert "bits a weight" in capsys.readouterr().out
     assert 4.5 < 8 * sum(len(tensor["data"]) for _, tensor in saved) / count <= 4.8
 
     assert main(["eval", "small", "--text", "text.txt", "--against", "llama", "--json"]) == 0
@@ -74,16 +76,16 @@ def test_unusable_text_gets_one_line_and_writes_nothing(
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
+    ("options", "code", "cause"),
     [
-        ("-o llama", "the model itself"),
-        ("-o out --bits 4 --format int4", "pass only one"),
-        ("-o out.gguf --method hadamard", "for GGUF"),
-        ("-o nowhere/out.gguf", "cannot write"),
+        ("-o llama", 1, "the model itself"),
+        ("-o out --bits 4 --format int4", 2, "pass only one"),
+        ("-o out.gguf --method hadamard", 2, "for GGUF"),
+        ("-o nowhere/out.gguf", 1, "cannot write"),
     ],
 )
-def test_options_that_cannot_work_are_refused(llama, capsys, options, cause):
-    assert main(["quantize", "llama", *options.split()]) == 1
+def test_options_that_cannot_work_are_refused(llama, capsys, options, code, cause):
+    assert main(["quantize", "llama", *options.split()]) == code
     assert cause in capsys.readouterr().err
 
 
