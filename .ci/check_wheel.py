@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jaxq
+from jaxq import llm
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
@@ -39,6 +40,7 @@ with tempfile.TemporaryDirectory() as folder:
         ("files", lambda: jaxq.export.to_gguf(gguf, {})),
         ("onnx", lambda: jaxq.load(onnx)),
         ("onnx", lambda: jaxq.export.to_onnx(f"{folder}/out.onnx", {}, model=onnx)),
+        ("llm", lambda: llm.load("owner/model")),
     ]:
         assert f"jaxq[{extra}]" in (error := error_of(feature)), (extra, error)
 

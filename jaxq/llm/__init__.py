@@ -1,7 +1,9 @@
-"""Llama-family language models on quantized weights. Needs the `llm` extra. For example::
+"""Llama-family language models on quantized weights.
 
-model = llm.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="int4")
-model.generate("The capital of France is", max_tokens=20)
+With the `llm` extra installed::
+
+    model = llm.load("HuggingFaceTB/SmolLM2-135M-Instruct", format="int4")
+    model.generate("The capital of France is", max_tokens=20)
 """
 
 from jaxq.llm.evaluation import evaluate
