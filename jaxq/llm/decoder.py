@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from operator import getitem
 from typing import Literal, NamedTuple, TypeAlias
 
 import jax
@@ -16,8 +17,11 @@ from jaxq.llm.cache import LayerCache, Storage, write
 from jaxq.llm.config import Config
 from jaxq.llm.matrices import Matrix, Projection
 from jaxq.llm.weights import Layer, Weights
+from jaxq.tracing.weights import Adapted
 
 Activations: TypeAlias = Literal["int8"] | None
+
+_adapted_rows = jaxq.wrap(getitem)
 
 
 class Positions(NamedTuple):
@@ -68,7 +72,8 @@ class Decoder:
         frequencies = (frequencies / (self.config.rope_factors or 1)).astype(np.float32)
         angles = (start + jnp.arange(len(tokens)))[:, None, None] * frequencies
         sin = jnp.sin(angles) * np.array([[-1], [1]], np.float32)
-        return embedding[tokens].astype(jnp.float32), Positions(start, jnp.cos(angles), sin)
+        rows = (_adapted_rows if isinstance(embedding, Adapted) else getitem)(embedding, tokens)
+        return rows.astype(jnp.float32), Positions(start, jnp.cos(angles), sin)
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
     def layer(
@@ -110,6 +115,8 @@ class Decoder:
     def _project(self, x: jax.Array, matrix: Projection) -> jax.Array:
         if isinstance(matrix, tuple):
             return jnp.concatenate([self._project(x, part) for part in matrix], axis=-1)
+        if isinstance(matrix, Adapted):
+            return jaxq.einsum("ti,oi->to", x, matrix, activations=self.activations)
         if isinstance(matrix, jaxq.QuantizedTensor):
             return jaxq.dot(x, matrix.T, activations=self.activations)
         if len(x) == 1:  # JAX 0.12.2 decodes 1.4 times as fast with the matrix on the left.

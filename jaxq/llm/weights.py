@@ -21,6 +21,7 @@ from jaxq.llm.matrices import (
 )
 from jaxq.support.paths import naming
 from jaxq.tensors.tensor import QuantizedTensor
+from jaxq.tracing.weights import Adapted
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
@@ -113,6 +114,11 @@ def named_tensors(weights: Weights, config: Config) -> dict[str, Stored]:
     tensors = {}
     for path, projection, shapes in _fields(weights, config):
         parts, start = list(parts_of(projection)), 0
+        if any(isinstance(part, Adapted) for part in parts):
+            raise TypeError(
+                f"{path} has an adapter, which a model's files cannot hold; save the adapters "
+                "apart with jaxq.save, or fold them in with lora.merge"
+            )
         for name, shape in shapes.items():
             with naming(path):
                 rows = np.arange(start, start + shape[0])
@@ -129,7 +135,8 @@ def check_weights(weights: Weights, config: Config) -> None:
         raise TypeError(f"weights must be a tree like model.weights, of {config.layers} layers")
     for path, projection, shapes in _fields(weights, config):
         wanted, parts = list(shapes.values()), parts_of(projection)
-        if not all(isinstance(part, jax.Array | np.ndarray | QuantizedTensor) for part in parts):
+        kinds = jax.Array | np.ndarray | QuantizedTensor | Adapted
+        if not all(isinstance(part, kinds) for part in parts):
             raise TypeError(f"weights: {path} is {projection!r}; pass an array or quantized tensor")
         found = [part.shape for part in parts]
         borders, cuts = (np.cumsum([shape[:1] for shape in each]) for each in (wanted, found))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxq import llm
+from jaxq import llm, lora
 
 
 @pytest.fixture
@@ -83,3 +83,14 @@ def test_only_text_needs_a_tokenizer(llama):
     assert len(model.generate_tokens([1], 3)) == 3
     with pytest.raises(FileNotFoundError, match=r"no tokenizer\.json"):
         model.generate("w1")
+
+
+def test_attached_adapters_act_as_their_merged_weights(llama, tmp_path):
+    model = llm.load(llama.save(), "int4", activations=None, fit="minmax")
+    adapters = lora.init(model.weights, {"embedding": 2, "*down": 2}, key=jax.random.key(0))
+    adapters = jax.tree.map(lambda x: x + 0.05, adapters)
+    attached, merged = (f(model.weights, adapters) for f in (lora.attach, lora.merge))
+    tokens, tuned = jnp.array([3, 95, 7]), model.with_weights(attached)
+    np.testing.assert_allclose(tuned.logits(tokens), model.apply(merged, tokens), atol=1e-3)
+    with pytest.raises(TypeError, match=r"embedding has an adapter.*lora\.merge"):
+        tuned.save(tmp_path / "tuned")
