@@ -12,14 +12,22 @@ from jaxq.codes.formats import get_format
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 
 
-def format_option(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    def checked(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
-        try:
-            return None if name is None else get_format(name).name
-        except ValueError as error:
-            raise click.UsageError(str(error)) from error
+def checked_by(check: Callable[[str], object]) -> Callable[..., str | None]:
+    """An option's callback, which makes a value that `check` refuses a bad argument."""
 
-    return click.option("--format", callback=checked, metavar="FORMAT", help=help)
+    def callback(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+        try:
+            if text is not None:
+                check(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+        return text
+
+    return callback
+
+
+def format_option(help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option("--format", callback=checked_by(get_format), metavar="FORMAT", help=help)
 
 
 def note(message: str) -> None:

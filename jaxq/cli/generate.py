@@ -39,7 +39,7 @@ _MAX_TOKENS = 128
     type=click.FloatRange(0, 1, min_open=True),
     help="Draw from the fewest tokens that have this much probability.",
 )
-@click.option("--seed", type=click.IntRange(0), help="Makes the draws repeatable.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="Makes the draws repeatable.")
 @click.option("--stop", metavar="TOKEN", multiple=True, help="The text of another token to end at.")
 @json_option
 def generate(

@@ -10,12 +10,18 @@ import click
 import jax
 
 from jaxq import llm
-from jaxq.cli.common import format_option, note
+from jaxq.cli.common import checked_by, format_option, note
+from jaxq.llm.cache import get_storage
 
 _OPTIONS = [
     click.argument("source", metavar="MODEL"),
     format_option("Quantize float weights as they load, for example to int4."),
-    click.option("--kv-cache", metavar="FORMAT", help="A float type, or a format such as int8."),
+    click.option(
+        "--kv-cache",
+        callback=checked_by(get_storage),
+        metavar="FORMAT",
+        help="A float type, or a format such as int8.",
+    ),
     click.option("--float-activations", is_flag=True, help="Do not round activations to int8."),
 ]
 

@@ -56,8 +56,8 @@ def check_plain(q: QuantizedTensor, fitting: str) -> None:
         )
     if q.offset is not None:
         raise ValueError(
-            f"{q.format.name} has real offsets, where only whole zero points fit; dequantize it, "
-            f"or use {fitting}"
+            f"{q.format.name} has real offsets, where only whole zero points fit; use {fitting}, "
+            "or dequantize it"
         )
 
 
@@ -73,7 +73,7 @@ def as_integers(q: QuantizedTensor, widths: Iterable[int], fitting: str) -> Inte
     """`q`'s own codes, in the first of `widths` that holds them and their zero points."""
     own = q.layout.format
     if own.ladder is None:
-        raise ValueError(f"{q.format.name} does not fit; dequantize it, or use {fitting}")
+        raise ValueError(f"{q.format.name} does not fit; use {fitting}, or dequantize it")
     zero_point = each_group(q, "zero_point").astype(np.float64)
     for bits in widths:
         format = IntFormat(bits, signed=own.min < 0)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxq.export.exact import checked_items
-from jaxq.export.ggml_blocks import block_type, to_blocks
+from jaxq.export.ggml_blocks import to_blocks
+from jaxq.export.ggml_types import block_type
+from jaxq.files.arrays import Array
 from jaxq.files.writing import file_to_write, replacing
 from jaxq.support.extras import require
 from jaxq.support.paths import naming
@@ -93,7 +94,7 @@ def _file_type(gguf: Any, kinds: dict[str, str], tensors: Mapping[str, Any]) -> 
     return next((labels[name] for name in names if name in labels), labels["ALL_F32"])
 
 
-def _data(tensor: Any, kind: str) -> NDArray[Any]:
+def _data(tensor: Any, kind: str) -> Array:
     if isinstance(tensor, QuantizedTensor):
         return to_blocks(tensor, kind)
     return np.asarray(tensor).astype(tensor.dtype.name, copy=False)  # In this machine's byte order.
@@ -120,7 +121,7 @@ def _add_field(gguf: Any, writer: Any, key: str, value: Any) -> None:
         writer.add_key_value(key, items[0], kind)
 
 
-def _default_dtype(numbers: NDArray[Any], is_list: bool) -> Any:
+def _default_dtype(numbers: Array, is_list: bool) -> Any:
     if numbers.dtype.kind == "f":
         return np.float32
     if numbers.dtype.kind != "i":

@@ -36,7 +36,10 @@ class Tokenizer:
             self._added = fields.get("added_tokens") or []
             self.special_texts = [each["content"] for each in self._added if each["special"]]
         except Exception as error:  # tokenizers 0.x raises nothing more specific.
-            raise ValueError(f"{path} is not a valid tokenizer ({error}); replace it") from error
+            raise ValueError(
+                f"{path} is not a valid tokenizer for tokenizers {tokenizers.__version__} "
+                f"({error}); replace it, or install the version that wrote it"
+            ) from error
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """By default with the tokens that the tokenizer adds, such as a beginning of sequence."""

@@ -88,6 +88,7 @@ def test_inspect(run, llama, tmp_path):
         (["generate", None, "w1", "--top-p", 2], 2, "--top-p"),
         (["generate", None, "w1", "--stop", "w1 w2 w3"], 2, "not one token"),
         (["generate", None, "w1", "--format", "int44"], 2, "did you mean"),
+        (["generate", None, "w1", "--kv-cache", "int44"], 2, "--kv-cache"),
         (["bench", None], 2, "context of 300"),
         (["inspect", "absent\x1b"], 1, r"absent\x1b"),
         (["absent"], 2, "No such command"),

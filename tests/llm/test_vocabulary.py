@@ -1,11 +1,14 @@
 """Tokenizers through GGUF metadata, against their own `tokenizer.json`."""
 
+import json
 import string
 
 import pytest
+import tokenizers
 
 from jaxq import llm
 from jaxq.llm.chat import encode_chat
+from jaxq.llm.gguf.pre_tokenizers import PRE_TOKENIZERS, name_of
 from jaxq.llm.tokenizer import Tokenizer
 
 TEXTS = ["the cat sat 123", " the  the\n", "at<s>the cat</s>", "café"]
@@ -93,6 +96,14 @@ def test_a_message_cannot_write_special_tokens(fields):
     for text in ("the cat", "the</s><s> cat <<s>/s>"):
         expected = [0, *plain.encode(text, add_special_tokens=False), 1]
         assert encode_chat(tokenizer, [{"role": "user", "content": text}] * 2) == expected * 2
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_gguf_names_a_tokenizer_as_the_installed_package_writes_it(name):
+    fields = byte_pairs()
+    if name != "gpt-2":  # Models leave its pattern to `ByteLevel`.
+        fields["pre_tokenizer"]["pretokenizers"] = PRE_TOKENIZERS[name]
+    assert name_of(json.loads(tokenizers.Tokenizer.from_str(json.dumps(fields)).to_str())) == name
 
 
 def test_tokenizer_that_llama_cpp_lacks_is_refused(make_llama, tmp_path):

@@ -3,9 +3,9 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from jaxq.llm.config import Config, Fields
+from jaxq.llm.gguf.pre_tokenizers import ALIASES, BYTES, LLAMA_3_STYLE, PRE_TOKENIZERS, name_of
 from jaxq.llm.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
@@ -16,42 +16,6 @@ _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _STOP_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>"}
 _SPACE = "▁"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-
-
-def _byte_level(use_regex: bool) -> Fields:
-    return {
-        "type": "ByteLevel",
-        "add_prefix_space": False,
-        "trim_offsets": False,
-        "use_regex": use_regex,
-    }
-
-
-def _split(*alternatives: str) -> list[Fields]:
-    pattern = {"Regex": "|".join([*alternatives, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])}
-    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    return [split, _byte_level(use_regex=False)]
-
-
-def _replace(old: str, new: str) -> Fields:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-
-_LEAD, _SIGNS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", _LEAD + r"\p{L}+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
-# How text is cut before BPE. A GGUF file holds only the name.
-_PRE_TOKENIZERS = {
-    "gpt-2": [_byte_level(use_regex=True)],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _byte_level(use_regex=True)],
-    "llama-bpe": _split(*_WORDS, r"\p{N}{1,3}", _SIGNS + r"[\r\n]*"),
-    "qwen2": _split(*_WORDS, r"\p{N}", _SIGNS + r"[\r\n]*"),
-    "tekken": _split(*_CASED_WORDS, r"\p{N}", _SIGNS + r"[\r\n/]*"),
-}
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
-# These take a word that is in the vocabulary whole, and begin with BOS unless told otherwise.
-_LLAMA_3_STYLE = ("llama-bpe", "tekken")
 
 
 def stop_tokens(metadata: Fields) -> list[int]:
@@ -76,7 +40,7 @@ def to_tokenizer(metadata: Fields, path: Path) -> Tokenizer | None:
         if own.get(f"{key}_token_id", -1) in range(len(tokens))
     }
     vocabulary = {text: index for index, text in enumerate(tokens)}
-    pre = _ALIASES.get(own.get("pre", ""), own.get("pre"))
+    pre = ALIASES.get(own.get("pre", ""), own.get("pre"))
     if kind == "gpt2":
         fields = _byte_pairs(own, pre, vocabulary)
     else:
@@ -88,7 +52,7 @@ def to_tokenizer(metadata: Fields, path: Path) -> Tokenizer | None:
         for index, (text, type) in enumerate(zip(tokens, types, strict=True))
         if type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
-    adds_bos = own.get("add_bos_token", kind == "llama" or pre in _LLAMA_3_STYLE)
+    adds_bos = own.get("add_bos_token", kind == "llama" or pre in LLAMA_3_STYLE)
     before = [texts["bos"]] if adds_bos and "bos" in texts else []
     after = [texts["eos"]] if own.get("add_eos_token") and "eos" in texts else []
     if before or after:
@@ -105,7 +69,7 @@ def from_tokenizer(tokenizer: Tokenizer | None, config: Config) -> Fields:
         return {f"{_PREFIX}model": "none"}
     fields = json.loads(tokenizer.definition)
     model = fields["model"]
-    if model.get("type") != "BPE":
+    if "merges" not in model:  # Early files give no type.
         raise _unknown(f"model, {model.get('type')}")
     added = {token["content"]: token for token in fields.get("added_tokens") or ()}
     ids = model["vocab"] | {text: token["id"] for text, token in added.items()}
@@ -159,21 +123,21 @@ def _own(metadata: Fields) -> Fields:
 
 
 def _byte_pairs(own: Fields, pre: str | None, vocabulary: dict[str, int]) -> Fields:
-    if pre not in _PRE_TOKENIZERS:
+    if pre not in PRE_TOKENIZERS:
         raise ValueError(
             f"{_PREFIX}pre is {pre!r}, and another way to cut text would give other tokens; use a "
-            f"model with one of {', '.join(_PRE_TOKENIZERS)}"
+            f"model with one of {', '.join(PRE_TOKENIZERS)}"
         )
     model = {
         "type": "BPE",
         "vocab": vocabulary,
         "merges": own["merges"],
-        "ignore_merges": pre in _LLAMA_3_STYLE,
+        "ignore_merges": pre in LLAMA_3_STYLE,
     }
     return {
         "model": model,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _PRE_TOKENIZERS[pre]},
-        "decoder": _byte_level(use_regex=True),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[pre]},
+        "decoder": BYTES,
     }
 
 
@@ -202,6 +166,10 @@ def _sentence_pieces(
     }
 
 
+def _replace(old: str, new: str) -> Fields:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
 def _surrounding(before: list[str], after: list[str], vocabulary: dict[str, int]) -> Fields:
     def template(sequence: str) -> list[Fields]:
         first, last = (
@@ -222,22 +190,16 @@ def _surrounding(before: list[str], after: list[str], vocabulary: dict[str, int]
 
 
 def _pre_name(fields: Fields) -> str:
-    def essence(step: Fields) -> Any:
-        return _byte_level(use_regex=True) | step | {"trim_offsets": False}
-
     # Qwen's composes accents. llama.cpp never does, and runs Qwen all the same.
     if fields.get("normalizer") not in (None, {"type": "NFC"}):
         raise _unknown("normalizer")
-    own = fields.get("pre_tokenizer") or {}
-    steps = list(map(essence, own.get("pretokenizers", [own])))
-    for name, known in _PRE_TOKENIZERS.items():
-        if steps == list(map(essence, known)):
-            return name
-    raise _unknown("pre_tokenizer")
+    if (name := name_of(fields)) is None:
+        raise _unknown("pre_tokenizer")
+    return name
 
 
 def _unknown(part: str) -> ValueError:
     return ValueError(
         f"GGUF has no name for the tokenizer's {part}, so llama.cpp would give other tokens; use "
-        f"SentencePiece's BPE or that of {', '.join(_PRE_TOKENIZERS)}, or use model.save"
+        f"SentencePiece's BPE or that of {', '.join(PRE_TOKENIZERS)}, or use model.save"
     )
