@@ -93,8 +93,9 @@ def eager() -> Iterator[Use]:
     for shape in (TINY, SMALL):
         yield _times("eager x @ q", _product, Weight(shape), 1, jit=False)
     yield _times("eager x @ q.T", lambda x, w: x @ w.T, Weight(TINY, axis=-1), 1, jit=False)
-    yield _times("eager wrap", jaxq.wrap(_product), Weight(TINY), 1, equivalent=jax.jit(_product),
-                 jit=False)
+    yield _times(
+        "eager wrap", jaxq.wrap(_product), Weight(TINY), 1, equivalent=jax.jit(_product), jit=False
+    )
     ours, theirs = (functools.partial(m.einsum, "bk,kn->bn") for m in (jaxq, jnp))
     yield _times("eager einsum", ours, Weight(TINY), 1, equivalent=theirs, jit=False)
 
@@ -118,10 +119,15 @@ def transforms() -> Iterator[Use]:
     for shape, rows in itertools.product([(8, 512, 512), (4, 2048, 2048)], (1, 32)):
         yield _times("scan", _layers, Weight(shape), rows)
     for rows in (1, 32):
-        yield _times("vmap over weights", jax.vmap(_product, (None, 0)), Weight((8, 512, 512)), rows)
+        yield _times(
+            "vmap over weights", jax.vmap(_product, (None, 0)), Weight((8, 512, 512)), rows
+        )
     for rows in (16, 256):
         layers = [Weight(shape, "int8") for shape in (SMALL, SMALL[::-1])] * 2
-        name, arguments = f"wrap, 4 layers of {layers[0]}, {rows} rows", (_later(rows, 384), *layers)
+        name, arguments = (
+            f"wrap, 4 layers of {layers[0]}, {rows} rows",
+            (_later(rows, 384), *layers),
+        )
         yield Use(name, jaxq.wrap(_unrolled), arguments, _unrolled)
 
 

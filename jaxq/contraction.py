@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxq.codes.rounding import at_least_float32
 from jaxq.kernels.primitive import dequant_dot
 from jaxq.kernels.strategy import Activations
-from jaxq.kernels.tiles.plain import across_stack
+from jaxq.kernels.tiles.across import across_stack
 from jaxq.support.sharding import axis_names, leaf_specs, shard_count, spec_of, vary_alike
 from jaxq.tensors.basis import Basis, exact_matmul, pick
 from jaxq.tensors.tensor import QuantizedTensor, per_column

@@ -4,19 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste, tie
-from jaxq.kernels.tiles.plain import Tiling, empty_result
+from jaxq.kernels.tiles.plain import FEW_ROWS, VECTOR, Tiling, empty_result
 from jaxq.tensors.tensor import QuantizedTensor
 
 NARROWEST_TILE = 64
+_WIDE_TILE = 256
 # A tile fits a CPU's cache. On other platforms it is as large as the budget allows.
 _TILE_BYTES = 2 << 20
 # Temporary memory this small is not worth splitting.
 _SMALL_BYTES = 128 << 10
 # A small matrix has fewer weights than this for each entry of a row of x and of the result.
 _FEW_WEIGHTS_A_VALUE = 480
+# XLA shares out a loop between threads once it writes this much.
+_SHARED_BYTES = 512 << 10
+# One thread does this many multiplications before two have passed tiles between their caches.
+_ONE_THREAD_PRODUCTS = 40_000_000
 
 
 def is_small(q: QuantizedTensor) -> bool:
@@ -62,9 +68,8 @@ def tiling(
     budget = int(share * _budget(q))
     size = max(budget // (itemsize * length * 5 // 4), 1)
     if platform == "cpu" and not is_small(q):
-        # Where lines are short, it is the tile's product that has to fit the cache.
-        line_bytes = max(itemsize * length, 12 * min(rows, 256))
-        size = min(size, max(_TILE_BYTES // line_bytes, 2 * NARROWEST_TILE))
+        cached = _TILE_BYTES // _line_bytes(rows, length, itemsize)
+        size = min(size, max(cached, 2 * NARROWEST_TILE))
     tile_bytes = itemsize * length * size
     # Even beside a small matrix, too few rows at once would not pay for dequantizing it again.
     spare = max(budget - tile_bytes, _TILE_BYTES)
@@ -73,3 +78,56 @@ def tiling(
         return Tiling(at_once, size, 1, lax.Precision.HIGHEST)
     # A CPU is exact by default, and JAX 0.12 takes a slow path there when asked for more.
     return Tiling(at_once, size, 2 if tile_bytes >= _TILE_BYTES // 2 else 1, lax.Precision.DEFAULT)
+
+
+def wide_tiling(x: jax.Array, length: int, lines: int, q: QuantizedTensor) -> Tiling:
+    """`tiling` for float x on a CPU with fast dots, where `q` has `lines` lines of `length`."""
+    rows, layout = len(x), q.layout
+    size = _wide_size(rows, length, lines, q)
+    spare = max(_wide_budget(q) - 4 * length * size, _TILE_BYTES)
+    in_place = x.dtype == jnp.float32 and layout.blocks * layout.block_size == layout.length
+    fits = in_place and (size == lines or 4 * size * rows <= spare)
+    at_once = rows if fits else max(spare // (4 * (length + size)), 1)
+    return Tiling(at_once, size, 1, lax.Precision.DEFAULT)
+
+
+def _wide_size(rows: int, length: int, lines: int, q: QuantizedTensor) -> int:
+    """Arithmetic is so quick with fast dots that what counts is how threads share it."""
+    # Once the result is half as large as a small matrix, two tiles take more memory than one.
+    if 4 * q.size <= (_wide_budget(q) if is_small(q) and 2 * rows >= length else _SMALL_BYTES):
+        return lines
+    line_bytes = _line_bytes(rows, length, 4)
+    brief = rows <= FEW_ROWS and rows * q.size <= _ONE_THREAD_PRODUCTS
+    if brief and NARROWEST_TILE * line_bytes < _SHARED_BYTES:
+        step, most = NARROWEST_TILE, (_SHARED_BYTES - 1) // line_bytes
+    else:
+        step = _shared_lines(rows) if lines >= 2 * _WIDE_TILE else VECTOR
+        affordable = max(_wide_budget(q) // (4 * length), 1)
+        most = min(max(_TILE_BYTES // line_bytes, _WIDE_TILE), affordable)
+    most = min(most, -(-lines // (2 * VECTOR)) * VECTOR)
+
+    def cost(size: int) -> int:
+        """The last tile overlaps the one before it, and starting a tile takes time too."""
+        return -(-lines // size) * (size + NARROWEST_TILE)
+
+    return min(range(step, most + 1, step), key=cost, default=most)
+
+
+def is_narrow(rows: int, q: QuantizedTensor) -> bool:
+    """Whether `wide_tiling` cannot afford enough columns to share between threads."""
+    depth, columns = q.shape
+    return 4 * depth * min(_shared_lines(rows), columns // 2 + 1) > _wide_budget(q)
+
+
+def _line_bytes(rows: int, length: int, itemsize: int) -> int:
+    """Where lines are short, it is the tile's product that has to fit the cache."""
+    return max(itemsize * length, 12 * min(rows, 256))
+
+
+def _shared_lines(rows: int) -> int:
+    """The columns that give each of two threads one of the library's tasks."""
+    return _WIDE_TILE if rows <= FEW_ROWS else _WIDE_TILE // 2
+
+
+def _wide_budget(q: QuantizedTensor) -> int:
+    return max(4 * q.size // 8, 3 * _TILE_BYTES // 2)

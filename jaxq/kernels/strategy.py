@@ -25,6 +25,7 @@ from jaxq.kernels.rows.integers import (
 )
 from jaxq.kernels.rows.lookup import fits_lookup, lookup_bytes, lookup_row
 from jaxq.kernels.tiles import plain
+from jaxq.kernels.tiles.across import across_groups
 from jaxq.kernels.tiles.int8 import LONGEST_DEPTH, int8_tiles
 from jaxq.kernels.tiles.sharded import by_slabs
 from jaxq.tensors.tensor import QuantizedTensor, per_column
@@ -79,7 +80,7 @@ def matmul(
     """
     q = per_column(q)
     if 0 in (len(x), *q.shape):
-        return plain.empty_result(x, q.shape[1])
+        return plain.zero_result(x, q.shape[1])
     return choose_kernel(x, q, activations, platform, devices)(x, q)
 
 
@@ -98,7 +99,7 @@ def choose_kernel(
     if platform == "cpu" and not layout.swapped:
         rounds = activations == "int8" and not codes
         crossovers = _crossovers(layout.format)
-        if is_small_int8_by_channel(q):
+        if is_small_int8_by_channel(q) and not has_fast_dots():
             crossovers = crossovers._replace(float_rows=2 * crossovers.float_rows)
         if budget.is_small(q) and not has_fast_dots():
             # Rounding many rows would cost more than it saves.
@@ -119,12 +120,22 @@ def choose_kernel(
             if applies and layout.block_size >= 8 and kernel.rows_at_once(q):
                 return kernel
 
-    itemsize = 1 if codes else 4
-    tiling = budget.tiling(rows, depth, q, platform, itemsize)
-    if layout.swapped:
-        return _tied(plain.across_groups, tiling=tiling)
-    if tiling.size < min(columns, budget.NARROWEST_TILE) and depth >= 2 * columns:
-        return _tied(plain.by_depth, tiling=budget.tiling(1, columns, q, platform, itemsize))
+    return _exact_tiles(x, q, platform)
+
+
+def _exact_tiles(x: jax.Array, q: QuantizedTensor, platform: str) -> Kernel:
+    (depth, columns), itemsize = q.shape, 1 if x.dtype == jnp.int8 else 4
+    if platform == "cpu" and itemsize == 4 and has_fast_dots():
+        tiling = budget.wide_tiling(x, depth, columns, q)
+        deep, narrow = budget.wide_tiling(x, columns, depth, q), budget.is_narrow(len(x), q)
+    else:
+        tiling = budget.tiling(len(x), depth, q, platform, itemsize)
+        deep = budget.tiling(1, columns, q, platform, itemsize)
+        narrow = tiling.size < min(columns, budget.NARROWEST_TILE)
+    if q.layout.swapped:
+        return _tied(across_groups, tiling=tiling)
+    if narrow and depth >= 2 * columns:
+        return _tied(plain.by_depth, tiling=deep)
     return _tied(plain.by_columns, tiling=tiling)
 
 

@@ -14,7 +14,8 @@ from jaxq.kernels.rows.blocks import in_half_blocks
 from jaxq.kernels.rows.floats import float_rows
 from jaxq.kernels.rows.integers import int32_rows, rounded_rows
 from jaxq.kernels.rows.lookup import lookup_row
-from jaxq.kernels.tiles.plain import Tiling, across_groups, by_columns, by_depth
+from jaxq.kernels.tiles.across import across_groups
+from jaxq.kernels.tiles.plain import Tiling, by_columns, by_depth
 
 # Float32 sums of a few hundred terms err by a few times 2**-24 of the result's norm.
 FLOAT32_ROUNDING = 2e-6
@@ -97,8 +98,10 @@ def test_float_kernels_match_the_reference(case):
         tiled = functools.partial(kernel, tiling=TILING)
         assert error(jax.jit(tiled)(x, q), expected) < FLOAT32_ROUNDING
 
-    across = jax.jit(functools.partial(across_groups, tiling=TILING))(expected, q.T)
-    assert error(across, jax.jit(reference_dot)(expected, q.T)) < FLOAT32_ROUNDING
+    rows = 2 + case[2] % 3 % 2  # All three at once take another way.
+    across = functools.partial(across_groups, tiling=TILING._replace(rows=rows))
+    back = jax.jit(reference_dot)(expected, q.T)
+    assert error(jax.jit(across)(expected, q.T), back) < FLOAT32_ROUNDING
 
 
 @pytest.mark.parametrize("case", TABLE_CASES, ids=name)

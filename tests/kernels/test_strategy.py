@@ -71,6 +71,20 @@ def test_each_kind_of_cpu_gets_a_right_kernel(monkeypatch, fast_dots, format, ro
     assert np.linalg.norm(product - expected) < 0.02 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("fast_dots", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(20, 300, 700), (40, 900, 1100), (99, 150, 600), (20, 7000, 250)]
+)
+def test_each_kind_of_cpu_gets_right_tiles(monkeypatch, fast_dots, rows, depth, columns):
+    monkeypatch.setattr(strategy, "has_fast_dots", lambda: fast_dots)
+    rng = np.random.default_rng(0)
+    q = jaxq.from_codes(rng.integers(-8, 8, (depth, columns)), "int4", 1.0)
+    for matrix in (q, q.T):
+        x = np.float32(rng.integers(-8, 8, (rows, len(matrix))))
+        product = jax.jit(lambda x, q: strategy.matmul(x, q, None, "cpu"))(x, matrix)
+        np.testing.assert_array_equal(product, x @ np.asarray(matrix.codes))
+
+
 def decode_loop(x, q):
     return lax.scan(lambda h, _: (jnp.tanh(h @ q), None), x, length=3)[0]
 

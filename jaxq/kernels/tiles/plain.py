@@ -14,10 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq.codes.formats import Format
-from jaxq.codes.packing import split_axis
 from jaxq.kernels.fields import middle_field, split_blocks
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
-from jaxq.kernels.sums import add, largest_divisor
 from jaxq.tensors.grid import Grid, apply_grid, field_values
 from jaxq.tensors.layout import Layout
 from jaxq.tensors.tensor import QuantizedTensor, plain_grid
@@ -27,7 +25,7 @@ Decode = Callable[[jax.Array, Grid], jax.Array]
 
 VECTOR = 16
 # With this few rows, moving a tile between two cores' caches costs as much as multiplying it.
-_FEW_ROWS = 32
+FEW_ROWS = 32
 
 
 class Tiling(NamedTuple):
@@ -61,9 +59,9 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
         return functools.reduce(jnp.add, products)
 
     if tiling.size < width <= 2 * tiling.size and len(x) <= 4 * tiling.rows:
-        # Two halves need no loop, and no buffer of zeros, which XLA would share and then copy.
+        # Two halves need no loop, and XLA fuses their concatenation into what reads it.
         middle = min(-(-width // (2 * VECTOR)) * VECTOR, tiling.size)
-        x_parts = in_parts(x, parts if len(x) <= _FEW_ROWS else 1)
+        x_parts = in_parts(x, parts if len(x) <= FEW_ROWS else 1)
         first, q = lax.optimization_barrier((product(x_parts, q, 0, middle), q))
         second = product(x_parts, q, middle, width - middle)
         return jnp.concatenate([first, second], axis=1).astype(result_dtype(x.dtype))
@@ -90,7 +88,7 @@ def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     def product(start: Index, count: int) -> jax.Array:
         piece = cut(as_stored, start * block, count * block, 1)
         return multiply(
-            jnp.matmul, piece, _blocks(q, start, count, decoder(x.dtype, layout.format)), tiling
+            jnp.matmul, piece, block_tile(q, start, count, decoder(x.dtype, layout.format)), tiling
         )
 
     whole = (blocks - 1) // count
@@ -99,50 +97,16 @@ def by_depth(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
     return lax.fori_loop(0, whole, step, last).astype(result_dtype(x.dtype))
 
 
-def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
-    """`x @ q` where groups run along the result, as they do for a gradient."""
-    layout = q.layout
-    block, blocks = layout.block_size, layout.blocks
-
-    def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
-        piece = widened(cut(x, row, rows, 0))
-
-        def fill_tile(out: jax.Array, start: Index, count: int) -> jax.Array:
-            if rows < 3 and x.dtype != jnp.int8:
-                product = jnp.stack([_folded(one, q, start, count) for one in piece])
-            else:
-                tile = _blocks(q, start, count, decoder(x.dtype, layout.format))
-                product = _inner(tile, piece, tiling).T
-            return paste(out, product, row, start * block)
-
-        return in_pieces(fill_tile, out, blocks, max(tiling.size // block, 1))
-
-    out = in_pieces(fill_rows, empty_result(x, blocks * block), len(x), tiling.rows)
-    return unpadded(out, layout)
-
-
-def across_stack(x: jax.Array, q: QuantizedTensor) -> jax.Array:
-    """`x @ q` where groups run along a batch axis, so that no matrix can be unpacked alone."""
-    layout = q.layout
-
-    def product(x: jax.Array, q: QuantizedTensor) -> jax.Array:
-        grid = jax.tree.map(lambda part: jnp.expand_dims(part, layout.axis), plain_grid(q))
-        tile = layout.merge(own_loop(decoder(x.dtype, layout.format), layout.unpack(q.words), grid))
-        return multiply(jnp.matmul, x, tile, Tiling(0, 0, 1, lax.Precision.HIGHEST))
-
-    def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
-        return paste(out, product(x, cut_columns(q, start, size)), start)
-
-    shape = jax.eval_shape(product, x, q).shape
-    out = jnp.zeros_like(x, result_dtype(x.dtype), shape)
-    return in_pieces(fill, out, shape[-1], max(shape[-1] // 16, 1))
-
-
 def result_dtype(dtype: Any) -> Any:
     return jnp.dtype(jnp.int32) if dtype == jnp.int8 else dtype
 
 
 def empty_result(x: jax.Array, columns: int) -> jax.Array:
+    """To be overwritten. XLA would share zeros, or `lax.empty`, between layers and copy them."""
+    return jnp.full_like(x, x[0, 0], result_dtype(x.dtype), (len(x), columns))
+
+
+def zero_result(x: jax.Array, columns: int) -> jax.Array:
     return jnp.zeros_like(x, result_dtype(x.dtype), (len(x), columns))
 
 
@@ -156,12 +120,6 @@ def decoder(dtype: Any, format: Format) -> Decode:
 def padded(x: jax.Array, layout: Layout) -> jax.Array:
     """`x` with zeros where the weights are padded."""
     return split_blocks(widened(x), layout).reshape(len(x), -1)
-
-
-def unpadded(x: jax.Array, layout: Layout) -> jax.Array:
-    """Undo `padded`."""
-    grouped = split_axis(x, layout.groups, layout.padded_group_size, -1)
-    return layout.merge(grouped[..., : layout.group_size], -1)
 
 
 def cut_columns(q: QuantizedTensor, start: Index, size: int) -> QuantizedTensor:
@@ -182,42 +140,19 @@ def column_tile(
 
     def values(words: jax.Array, grid: Grid, start: Index) -> jax.Array:
         groups = cut(words, start, size, 1).reshape(layout.groups, layout.group_words, size)
-        return decode(_unpack(groups, layout), jax.tree.map(lambda part: part[:, None], grid))
+        return decode(unpack(groups, layout), jax.tree.map(lambda part: part[:, None], grid))
 
     return own_loop(values, q.words, grid, start).reshape(-1, size)
 
 
-def _blocks(q: QuantizedTensor, start: Index, count: int, decode: Decode) -> jax.Array:
+def block_tile(q: QuantizedTensor, start: Index, count: int, decode: Decode) -> jax.Array:
     """A tile of `count` blocks, in the stored orientation."""
-    words, grid = _cut_blocks(q, start, count)
-    tile = own_loop(lambda words, grid: decode(_unpack(words, q.layout), grid), words, grid)
+    words, grid = cut_blocks(q, start, count)
+    tile = own_loop(lambda words, grid: decode(unpack(words, q.layout), grid), words, grid)
     return tile.reshape(-1, words.shape[-1])
 
 
-def _inner(tile: jax.Array, x: jax.Array, tiling: Tiling) -> jax.Array:
-    if len(x) > _FEW_ROWS or len(tile) % 2:
-        return multiply(jnp.inner, tile, x, tiling)
-    # As a batch of two, each thread reads the half that it wrote.
-    halves = tile.reshape(2, -1, tile.shape[1])
-    return multiply(jnp.matmul, halves, jnp.stack([x.T] * 2), tiling).reshape(len(tile), -1)
-
-
-def _folded(row: jax.Array, q: QuantizedTensor, start: Index, count: int) -> jax.Array:
-    """`_blocks` times one row. Runs of columns are added as they are unpacked, and never stored."""
-    layout, runs = q.layout, largest_divisor(len(row), 8)
-    decode, size = decoder(row.dtype, layout.format), len(row) // runs
-
-    def partial_sums(words: jax.Array, grid: Grid, row: jax.Array) -> jax.Array:
-        def term(first: int) -> jax.Array:
-            own = jax.tree.map(lambda a: cut(a, first, size, -1), (words, grid, row[None, None]))
-            return decode(_unpack(own[0], layout), own[1]) * own[2]
-
-        return add([term(first) for first in range(0, len(row), size)])
-
-    return own_loop(partial_sums, *_cut_blocks(q, start, count), row).sum(-1).ravel()
-
-
-def _cut_blocks(q: QuantizedTensor, start: Index, count: int) -> tuple[jax.Array, Grid]:
+def cut_blocks(q: QuantizedTensor, start: Index, count: int) -> tuple[jax.Array, Grid]:
     layout, width = q.layout, q.words.shape[-1]
     words = cut(q.words.reshape(layout.blocks, -1, width), start, count, 0)
     groups = (start + jnp.arange(count)) // layout.group_blocks
@@ -226,7 +161,7 @@ def _cut_blocks(q: QuantizedTensor, start: Index, count: int) -> tuple[jax.Array
     return words, jax.tree.map(lambda part: part[groups, None], plain_grid(q))
 
 
-def _unpack(words: jax.Array, layout: Layout) -> jax.Array:
+def unpack(words: jax.Array, layout: Layout) -> jax.Array:
     """`[run of blocks, word, column]` as int32 fields, padding included."""
     runs, count, width = words.shape
     members = lax.iota(jnp.uint32, runs * count * layout.word_bits // layout.format.bits)

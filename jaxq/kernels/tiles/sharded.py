@@ -44,9 +44,9 @@ def by_slabs(x: jax.Array, q: QuantizedTensor, tiling: plain.Tiling, devices: in
 
     most = max(tiling.size // slabs, 1)
     if not layout.swapped:
-        out = split_axis(plain.empty_result(x, width), slabs, width // slabs, -1)
+        out = split_axis(plain.zero_result(x, width), slabs, width // slabs, -1)
         return merge_axes(in_pieces(fill, out, width // slabs, most), -1)
     size = largest_divisor(width // slabs, most)
-    zeros = plain.empty_result(plain.widened(x), layout.length)
+    zeros = plain.zero_result(plain.widened(x), layout.length)
     total, _ = jax.lax.scan(add, zeros, jnp.arange(width // slabs // size))
     return total.astype(plain.result_dtype(x.dtype))
