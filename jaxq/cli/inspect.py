@@ -40,8 +40,10 @@ def inspect(source: str, summary: bool, as_json: bool) -> None:
 def _describe(name: str, tensor: Any) -> Row:
     format = str(tensor.dtype)
     if isinstance(tensor, QuantizedTensor):
-        is_channel = tensor.group_size == tensor.shape[tensor.axis]
-        format = f"{tensor.format.name}/{'channel' if is_channel else tensor.group_size}"
+        group: object = tensor.group_size
+        if group == tensor.shape[tensor.axis]:
+            group = "tensor" if tensor.grid.scale.size == 1 else "channel"
+        format = f"{tensor.format.name}/{group}"
     return {"name": name, "shape": tensor.shape, "format": format} | _sizes(
         tensor.size, tensor.nbytes
     )

@@ -92,7 +92,7 @@ class Tokenizer:
         if isinstance(template, list):  # Some models have others too, such as one for tools.
             named = (each for each in template if isinstance(each, dict))
             template = next((t.get("template") for t in named if t.get("name") == "default"), None)
-        return template if isinstance(template, str) else None
+        return template if isinstance(template, str) and template.strip() else None
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:

@@ -40,6 +40,7 @@ def test_template_sees_only_plain_data(llama, tmp_path):
     ("template", "message"),
     [
         (None, "no chat template"),
+        ("\n", "no chat template"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import jaxq
 from jaxq import llm
 from jaxq.cli import main
 
@@ -75,6 +76,9 @@ def test_inspect(run, llama, tmp_path):
     bits = {each["format"]: each["bits_per_weight"] for each in found["formats"]}
     assert bits == {"int4/32": 4.5, "float32": 32}
     assert "model.norm.weight" in run("inspect", tmp_path / "out")[1]
+    q = jaxq.from_codes(np.ones((2, 2), int), "int8", 1.0, group_size="tensor")
+    jaxq.save(tmp_path / "q.safetensors", q)
+    assert "int8/tensor" in run("inspect", tmp_path / "q.safetensors")[1]
 
 
 @pytest.mark.parametrize(
