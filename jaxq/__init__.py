@@ -16,7 +16,8 @@ from jaxq.quantization.assembly import from_codes
 from jaxq.quantization.fake import fake_quantize
 from jaxq.quantization.from_floats import quantize
 from jaxq.slicing import dynamic_slice, dynamic_update_slice
-from jaxq.tensors.tensor import QuantizedTensor, dequantize
+from jaxq.tensors.dequantization import dequantize
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.operations import conv_general_dilated, dot_general, einsum, ragged_dot
 from jaxq.tracing.wrapping import wrap
 

@@ -18,8 +18,9 @@ from jaxq.contraction import matmul, result_shape, turned
 from jaxq.kernels import budget
 from jaxq.kernels.fields import centred_ladder
 from jaxq.kernels.rows.integers import coded_rows, fits_coded_rows, rounded_row_bytes
+from jaxq.tensors.dequantization import dequantize
 from jaxq.tensors.grid import Grid, apply_grid, code_nearest_zero
-from jaxq.tensors.tensor import QuantizedTensor, dequantize, per_column, plain_grid
+from jaxq.tensors.tensor import QuantizedTensor, per_column, plain_grid
 
 _INT32_MAX = 2**31 - 1
 # What a raw result holds where a scale is NaN. No sum reaches it.
@@ -127,7 +128,7 @@ def _extremes(integers: checks.AnyArray | None) -> tuple[int, int]:
         return 0, 0
     if not checks.is_concrete(integers):
         return int(jnp.iinfo(integers.dtype).min), int(jnp.iinfo(integers.dtype).max)
-    return int(np.asarray(integers).min()), int(np.asarray(integers).max())
+    return checks.extremes(integers)
 
 
 def _reach(q: QuantizedTensor, zero: int) -> int:

@@ -1,6 +1,7 @@
 """`dynamic_slice` and `dynamic_update_slice` for quantized tensors, as a KV cache needs them."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxq.codes import checks
 from jaxq.quantization.from_floats import quantize
-from jaxq.tensors.tensor import QuantizedTensor
+from jaxq.tensors.tensor import QuantizedTensor, stored_order
 
 
 def dynamic_slice(
@@ -19,16 +20,11 @@ def dynamic_slice(
 ) -> QuantizedTensor:
     """`lax.dynamic_slice`, with the codes and scales as they are.
 
-    A known start that is out of range raises `IndexError`. A traced one is clamped, as in JAX.
+    As in JAX, a negative start counts from the end, and a traced one that is out of range is
+    clamped. A known one that is out of range raises `IndexError`.
     Along the grouped axis, take all of it, or whole groups from a start that is not traced.
     """
-    region = _region(q, start_indices, slice_sizes)
-
-    def cut(leaf: jax.Array) -> jax.Array:
-        return lax.dynamic_slice(leaf, *region.within(leaf), allow_negative_indices=False)
-
-    layout = dataclasses.replace(q.layout, length=slice_sizes[q.axis])
-    return dataclasses.replace(jax.tree.map(cut, q), layout=layout)
+    return _cut(q, _checked_starts(q, start_indices, slice_sizes), tuple(slice_sizes))
 
 
 def dynamic_update_slice(
@@ -47,60 +43,70 @@ def dynamic_update_slice(
     [[0.0, 0.0], [127.0, -3.0], [0.0, 0.0]]
     """
     new: Any = update if isinstance(update, QuantizedTensor) else checks.as_array(update)
-    region = _region(q, start_indices, new.shape)
-    old = dynamic_slice(q, start_indices, new.shape)
-    if any(map(region.is_shared, jax.tree.leaves(q))):
+    starts = _checked_starts(q, start_indices, new.shape)
+    if _has_shared_scale(q):
         if isinstance(new, QuantizedTensor) or q.super_grid or q.grid.offset is not None:
             raise ValueError(
                 "q has a scale for the whole tensor, which an update must keep; pass floats for a "
                 "tensor with one level of scales and no offset, or quantize q in groups"
             )
+        old = _cut(q, starts, new.shape)
         given: dict[str, Any] = {"scale": old.scale, "zero_point": old.zero_point}
         new = quantize(new, q.format, axis=q.axis, group_size="tensor", **given)
     elif not isinstance(new, QuantizedTensor):
         new = _quantized_like(q, new)
-    new = dataclasses.replace(new, dtype=q.dtype)
-    if _outline(new) != _outline(old):
+    return _paste(q, dataclasses.replace(new, dtype=q.dtype), starts)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cut(q: QuantizedTensor, starts: list[Any], sizes: tuple[int, ...]) -> QuantizedTensor:
+    def cut(leaf: jax.Array) -> jax.Array:
+        region = _region(leaf, q, starts, sizes)
+        return lax.dynamic_slice(leaf, *region, allow_negative_indices=False)
+
+    layout = dataclasses.replace(q.layout, length=sizes[q.axis])
+    return dataclasses.replace(jax.tree.map(cut, q), layout=layout)
+
+
+@jax.jit
+def _paste(q: QuantizedTensor, new: QuantizedTensor, starts: list[Any]) -> QuantizedTensor:
+    if _outline(new) != _outline(_cut(q, starts, new.shape)):
         raise ValueError(
             f"update becomes {new!r}, whose scales or zero points are not stored as those of "
             f"{q!r}; quantize it with the same arguments as q, and pass the tensor"
         )
 
     def paste(leaf: jax.Array, piece: jax.Array) -> jax.Array:
-        starts, _ = region.within(leaf)
-        return lax.dynamic_update_slice(leaf, piece, starts, allow_negative_indices=False)
+        own, _ = _region(leaf, q, starts, new.shape)
+        return lax.dynamic_update_slice(leaf, piece, own, allow_negative_indices=False)
 
     leaves, structure = jax.tree.flatten(q)
     return jax.tree.unflatten(structure, map(paste, leaves, jax.tree.leaves(new)))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Region:
-    """Part of a tensor, in the stored orientation."""
-
-    q: QuantizedTensor
-    starts: list[Any]
-    sizes: list[int]
-
-    def within(self, leaf: jax.Array) -> tuple[list[jax.Array], list[int]]:
-        """The starts and sizes of the entries of `leaf` that belong to it."""
-        q, layout = self.q, self.q.layout
-        starts, sizes = list(self.starts), list(map(min, self.sizes, leaf.shape))
-        axis, entries = layout.axis, leaf.shape[layout.axis]
-        if self.sizes[axis] == layout.length:
-            starts[axis], sizes[axis] = 0, entries
-        else:
-            span = layout.group_size * q.scaling.run
-            each = entries // (layout.length // span)
-            starts[axis], sizes[axis] = (n[axis] // span * each for n in (self.starts, self.sizes))
-        return [jnp.asarray(start, jnp.int32) for start in starts], sizes
-
-    def is_shared(self, leaf: jax.Array) -> bool:
-        words, axis = self.q.words.shape, self.q.layout.axis
-        return leaf.shape[axis:][1:] != words[axis:][1:]
+def _region(
+    leaf: jax.Array, q: QuantizedTensor, starts: Sequence[Any], sizes: Sequence[int]
+) -> tuple[list[jax.Array], list[int]]:
+    """The starts and sizes of the entries of `leaf` that belong to a part of `q`."""
+    layout, order = q.layout, stored_order(q.ndim, q.layout)
+    span, length = layout.group_size * q.scaling.run, sizes[q.axis]
+    starts = [jnp.asarray(starts[axis], jnp.int32) for axis in order]
+    sizes = [min(sizes[axis], size) for axis, size in zip(order, leaf.shape, strict=True)]
+    axis, entries = layout.axis, leaf.shape[layout.axis]
+    if length == layout.length:
+        starts[axis], sizes[axis] = jnp.int32(0), entries
+    else:
+        each = entries // (layout.length // span)
+        starts[axis], sizes[axis] = starts[axis] // span * each, length // span * each
+    return starts, sizes
 
 
-def _region(q: QuantizedTensor, starts: Sequence[Any], sizes: Sequence[int]) -> _Region:
+def _has_shared_scale(q: QuantizedTensor) -> bool:
+    return len({leaf.shape[q.layout.axis :][1:] for leaf in jax.tree.leaves(q)}) > 1
+
+
+def _checked_starts(q: QuantizedTensor, starts: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
+    """`starts`, counted from the front, once the part is known to stand alone."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"q is a {type(q).__name__}, not a QuantizedTensor; use the one in jax.lax")
     if q.basis is not None or q.scaling.columns:
@@ -118,7 +124,12 @@ def _region(q: QuantizedTensor, starts: Sequence[Any], sizes: Sequence[int]) -> 
     for axis, start in enumerate(starts):
         if not jnp.issubdtype(jnp.result_type(start), jnp.integer) or jnp.ndim(start):
             raise TypeError(f"start_indices[{axis}] is {start!r}; pass an integer")
-        if checks.is_concrete(start) and not 0 <= int(start) <= shape[axis] - sizes[axis]:
+        if not checks.is_concrete(start):
+            index = start.astype(jnp.int32)
+            starts[axis] = jnp.where(index < 0, index + shape[axis], index)
+            continue
+        starts[axis] = int(start) + shape[axis] * (int(start) < 0)
+        if not 0 <= starts[axis] <= shape[axis] - sizes[axis]:
             raise IndexError(
                 f"start_indices[{axis}]={start} is out of range for {sizes[axis]} of "
                 f"{shape[axis]} entries; use 0 to {shape[axis] - sizes[axis]}"
@@ -131,9 +142,7 @@ def _region(q: QuantizedTensor, starts: Sequence[Any], sizes: Sequence[int]) -> 
             f"the part may split a group of {span} along axis {q.axis}; take all of that axis, or "
             "whole groups from a start that is not traced, or quantize q along another axis"
         )
-    if q.layout.swapped:
-        starts[-2:], sizes[-2:] = starts[:-3:-1], sizes[:-3:-1]
-    return _Region(q, starts, sizes)
+    return starts
 
 
 def _quantized_like(q: QuantizedTensor, x: ArrayLike) -> QuantizedTensor:

@@ -50,6 +50,16 @@ def test_update_and_slice(format, options, starts, sizes):
     np.testing.assert_allclose(piece, expected[part], atol=1e-6)
 
 
+@pytest.mark.parametrize("stage", [lambda function: function, jax.jit], ids=["known", "traced"])
+def test_a_negative_start_counts_from_the_end(stage):
+    q, new = (jaxq.quantize(x, "int8", axis=-1) for x in (OLD[0], NEW[0, :2]))
+    floats = jaxq.dequantize(q)
+    part = stage(lambda at: jaxq.dynamic_slice(q, (at, 0), (2, 64)))(-3)
+    np.testing.assert_array_equal(part[:], jax.lax.dynamic_slice(floats, (-3, 0), (2, 64)))
+    whole = stage(lambda at: jaxq.dynamic_update_slice(q, new, (at, 0)))(-3)
+    np.testing.assert_array_equal(whole[:], jax.lax.dynamic_update_slice(floats, new[:], (-3, 0)))
+
+
 def test_donated_tensor_is_updated_in_place():
     q = jaxq.quantize(jnp.zeros((4096, 64)), "int8", axis=-1)
     write = jax.jit(lambda q, x, at: jaxq.dynamic_update_slice(q, x, (at, 0)), donate_argnums=0)

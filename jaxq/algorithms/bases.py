@@ -1,8 +1,4 @@
-"""Changes to a matrix's inputs that make it easier to round. `then` rounds what they leave.
-
-They nest in the order `outliers`, then `awq` or `smoothquant`, then `hadamard`. The result does the
-change itself, inside each product.
-"""
+"""Changes to a matrix's inputs that make it easier to round. `then` rounds what they leave."""
 
 import dataclasses
 import functools
@@ -23,7 +19,8 @@ from jaxq.codes.formats import FormatLike
 from jaxq.quantization.from_floats import quantize
 from jaxq.quantization.planning import grouped_axis
 from jaxq.tensors.basis import LARGEST_ROTATION, Basis, exact_matmul, rotate
-from jaxq.tensors.tensor import QuantizedTensor, dequantize
+from jaxq.tensors.dequantization import dequantize
+from jaxq.tensors.tensor import QuantizedTensor
 
 Algorithm = Callable[..., QuantizedTensor]
 
@@ -64,7 +61,7 @@ def smoothquant(
     then: Algorithm = importance,
     **options: Any,
 ) -> QuantizedTensor:
-    """Move a share of each input's size into its weights (Xiao et al., 2023).
+    """Move a share, `strength`, of each input's size into its weights (Xiao et al., 2023).
 
     That suits `activations="int8"`. Sizes are root mean squares, which a Hessian gives.
     """
@@ -105,7 +102,8 @@ def outliers(
 ) -> QuantizedTensor:
     """Keep the rows of the largest inputs in bfloat16, as LLM.int8() does (Dettmers et al., 2022).
 
-    By default one in 256 is kept. Those rows also take up what they can of the others' errors.
+    `count` rows are kept, by default one in 256. They also take up what they can of the others'
+    errors.
     """
     layer = _Layer(w, hessian, format, options)
     length = len(layer.weight)

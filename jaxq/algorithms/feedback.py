@@ -55,6 +55,7 @@ def gptq(
         damping: The share by which the diagonal is raised. More is added if that is not enough.
         refinements: Further passes, which round each weight again given all the others.
         arrangement: How `w` becomes `[stack, K, N]`, if more than `axis` is contracted.
+            `quantize_model` finds this; leave it out for a matrix.
 
     >>> gptq(jnp.full((2, 1), 0.4), jnp.ones((2, 2)), "int4", scale=1.0).codes.sum().item()
     1

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.support.progress import progress
-from jaxq.tensors.tensor import QuantizedTensor, dequantize, is_tensor
+from jaxq.tensors.dequantization import dequantize
+from jaxq.tensors.tensor import QuantizedTensor, is_tensor
 
 _MOMENTUM, _SLOW_MOMENTUM = 0.9, 0.99
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from jaxq.calibration.subject import Subject, fetched
 from jaxq.support.progress import progress
-from jaxq.tensors.tensor import QuantizedTensor, dequantize
+from jaxq.tensors.dequantization import dequantize
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.mixed import Mixed
 
 Loss = Literal["mse", "kl"]

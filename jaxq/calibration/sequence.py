@@ -20,7 +20,8 @@ from jaxq.calibration.stepping import Product, Run, Stepper
 from jaxq.calibration.subject import Subject, fetched
 from jaxq.support.progress import Progress
 from jaxq.tensors.basis import exact_matmul
-from jaxq.tensors.tensor import QuantizedTensor, dequantize
+from jaxq.tensors.dequantization import dequantize
+from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.mixed import Mixed
 
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.quantization.from_floats import quantize
-from jaxq.tensors.tensor import QuantizedTensor, grouped_values
+from jaxq.tensors.dequantization import grouped_values
+from jaxq.tensors.tensor import QuantizedTensor
 
 Options = Mapping[str, Any]
 

@@ -78,13 +78,24 @@ def code_range(format: Format) -> tuple[int, int]:
     return format.min, format.max
 
 
+def may_exceed(dtype: np.dtype[Any], format: Format) -> bool:
+    """Whether integers of `dtype` can be something other than codes of `format`."""
+    (low, high), limits = code_range(format), np.iinfo(dtype)
+    return limits.min < low or high < limits.max
+
+
+def extremes(integers: AnyArray) -> tuple[int, int]:
+    """The least and the greatest. NumPy finds them without a compilation for each shape."""
+    known = np.asarray(integers)
+    return int(known.min()), int(known.max())
+
+
 def code_array(x: Any, name: str, format: Format) -> jax.Array:
     """`x` as an array of codes that `format` has."""
     x = integer_array(x, name, format)
     low, high = code_range(format)
-    if is_concrete(x) and x.size:
-        with jax.ensure_compile_time_eval():
-            least, most = int(x.min()), int(x.max())
+    if is_concrete(x) and x.size and may_exceed(x.dtype, format):
+        least, most = extremes(x)
         if least < low or most > high:
             raise ValueError(
                 f"{name} range from {least} to {most}, but {format.name} codes range from {low} "

@@ -21,7 +21,12 @@ SuperGroupSize = int | Literal["channel", "tensor"]
 
 @dataclasses.dataclass(frozen=True)
 class IntFormat:
-    """Integers of 1 to 8 bits."""
+    """Integers from `min` to `max`.
+
+    Attributes:
+        bits: The width of a code, from 1 to 8.
+        signed: Whether codes lie around zero, as in two's complement, or start at zero.
+    """
 
     bits: int
     signed: bool
@@ -72,7 +77,11 @@ class SignFormat:
 class FloatFormat:
     """Floats of at most 8 bits, laid out as sign, exponent, mantissa.
 
+    Its finite values run from `min` to `max`.
+
     Attributes:
+        bias: What is subtracted from the stored exponent.
+        signed: Whether there is a sign bit.
         specials: Which codes are not numbers. With "ieee" the top exponent holds Inf and NaN.
             With "fn" the all-ones magnitude is NaN, with "fnuz" the code of -0 is, and with
             "none" every code is a number.

@@ -21,7 +21,8 @@ from jaxq.files.problems import existing
 from jaxq.files.writing import file_to_write
 from jaxq.support.extras import require
 from jaxq.support.paths import naming
-from jaxq.tensors.tensor import QuantizedTensor, dequantize
+from jaxq.tensors.dequantization import dequantize
+from jaxq.tensors.tensor import QuantizedTensor
 
 _ONNX_DOMAINS = ("", "ai.onnx")
 _RUNTIME_DOMAIN = "com.microsoft"

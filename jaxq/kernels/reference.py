@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.tensors.tensor import QuantizedTensor, grouped_values
+from jaxq.tensors.dequantization import grouped_values
+from jaxq.tensors.tensor import QuantizedTensor
 
 
 def reference_dot(x: jax.Array, q: QuantizedTensor) -> jax.Array:

@@ -86,7 +86,7 @@ def _permutation(order: ArrayLike, length: int) -> jax.Array:
             f"order is {array.dtype}{list(array.shape)}, but must hold each integer from 0 to "
             f"{length - 1} once; pass np.argsort of each index's group"
         )
-    return jnp.asarray(array, jnp.int32)
+    return checks.to_device(array.astype(np.int32))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -97,9 +97,8 @@ def _from_codes(
     axis = layout.tensor_axis
     within = jnp.asarray(saturate(codes, format))
     fields = codes_to_fields(layout.split(within, axis), format)
-    (low, high), limits = checks.code_range(format), np.iinfo(codes.dtype)
     # XLA would take seconds to fold a comparison that is never true.
-    invalid = [within != codes] if limits.min < low or high < limits.max else []
+    invalid = [within != codes] if checks.may_exceed(codes.dtype, format) else []
     if isinstance(format, SignFormat) and not format.zero:
         invalid.append(codes == 0)
     if isinstance(format, FloatFormat):

@@ -11,7 +11,8 @@ from jaxq.codes import checks
 from jaxq.codes.formats import FormatLike
 from jaxq.codes.rounding import divide
 from jaxq.quantization.from_floats import quantize
-from jaxq.tensors.tensor import dequantize, grid_of_each_value
+from jaxq.tensors.dequantization import dequantize
+from jaxq.tensors.tensor import QuantizedTensor, grid_of_each_value
 
 
 def fake_quantize(x: ArrayLike, format: FormatLike, **options: Any) -> jax.Array:
@@ -26,11 +27,17 @@ def fake_quantize(x: ArrayLike, format: FormatLike, **options: Any) -> jax.Array
     [1.0, 0.0]
     """
     x = checks.as_array(x)
-    if options.get("scale") is None:
-        q = quantize(lax.stop_gradient(x), format, **options)
-        return _with_gradient_of(lax.stop_gradient(dequantize(q)), x)
-
     q = quantize(lax.stop_gradient(x), format, **options)
+    return (_straight_through if options.get("scale") is None else _learned_step)(x, q)
+
+
+@jax.jit
+def _straight_through(x: jax.Array, q: QuantizedTensor) -> jax.Array:
+    return _with_gradient_of(lax.stop_gradient(dequantize(q)), x)
+
+
+@jax.jit
+def _learned_step(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     value, element = dequantize(q), q.layout.format
     scale, zero_point = (0.0 if part is None else part for part in grid_of_each_value(q)[:2])
     steps = lax.stop_gradient(divide(jnp.asarray(x, jnp.float32), scale))

@@ -122,11 +122,14 @@ def _shaped(
             f"{option}={'tensor' if shared else size!r} needs {tuple(target)} or a scalar; "
             f"check axis and {option}"
         )
-    return jnp.broadcast_to(array, target)
+    return array if array.shape == tuple(target) else jnp.broadcast_to(array, target)
 
 
 def _one_shape(*parts: jax.Array | None) -> Any:
-    common = jnp.broadcast_shapes(*(part.shape for part in jax.tree.leaves(parts)))
+    shapes = {part.shape for part in parts if part is not None}
+    if len(shapes) < 2:
+        return parts
+    common = jnp.broadcast_shapes(*shapes)
     return jax.tree.map(lambda part: jnp.broadcast_to(part, common), parts)
 
 

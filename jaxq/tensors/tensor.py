@@ -1,7 +1,15 @@
-"""`QuantizedTensor`, and the ways back from it to floats."""
+"""`QuantizedTensor`, and the views of its scales that kernels need.
+
+The leaves have the tensor's rank, and are in the stored orientation (see `layout`). The parts
+of `grid` have one shape: an entry per group along the packed axis, full size before that axis,
+and full size or 1 after it. A group that could not be quantized under `jit` has a NaN scale;
+all other codes and scales are finite.
+
+`scaling` says how `grid` and `super_grid` store the scales. Read them with `plain_grid`.
+Under a `basis`, codes and scales are those of the changed matrix (see `basis`).
+"""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -9,16 +17,12 @@ from typing import Any, ClassVar, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.codes import checks
 from jaxq.codes.formats import BlockFormat, Format
 from jaxq.codes.packing import fields_to_codes, repeat
-from jaxq.codes.rounding import divide, largest_value
-from jaxq.support.sharding import compiler_sharded, spec_of
+from jaxq.codes.rounding import divide
 from jaxq.tensors.basis import Basis
-from jaxq.tensors.grid import Grid, apply_grid, field_values
+from jaxq.tensors.grid import Grid
 from jaxq.tensors.layout import Layout
 from jaxq.tensors.scaling import Scaling
 
@@ -31,13 +35,9 @@ class QuantizedTensor:
     It stands for `scale * (code - zero_point) + offset`, where a float format's code means its
     value. Make one with `quantize` or `from_codes`.
 
-    The leaves have the tensor's rank, and are in the stored orientation (see `layout`). The parts
-    of `grid` have one shape: an entry per group along the packed axis, full size before that axis,
-    and full size or 1 after it. A group that could not be quantized under `jit` has a NaN scale;
-    all other codes and scales are finite.
-
-    `scaling` says how `grid` and `super_grid` store the scales. Read them with `plain_grid`.
-    Under a `basis`, codes and scales are those of the changed matrix (see `basis`).
+    It is a pytree, and has the `shape`, `ndim`, `size` and `dtype` of the floats that it stands
+    for. `x @ q` and `q @ x` multiply by it, and `q[rows]` gives entries of its first axis as
+    floats. Other operators raise `TypeError`, so only `dequantize` rebuilds all of it.
     """
 
     words: jax.Array
@@ -48,7 +48,8 @@ class QuantizedTensor:
     scaling: Scaling = dataclasses.field(default=Scaling(), metadata={"static": True})
     basis: Basis | None = None
 
-    # `ops` supplies these, as it is built on this module.
+    # `dequantization` and `ops` supply these, as they are built on this module.
+    __getitem__: ClassVar[Callable[[Any, Any], jax.Array]]
     __matmul__: ClassVar[Callable[[Any, Any], jax.Array]]
     __rmatmul__: ClassVar[Callable[[Any, Any], jax.Array]]
     # Makes `numpy_array @ q` defer to `__rmatmul__`.
@@ -69,6 +70,7 @@ class QuantizedTensor:
 
     @property
     def format(self) -> Format | BlockFormat:
+        """The format that the tensor was quantized to."""
         return self.scaling.block or self.layout.format
 
     @property
@@ -91,7 +93,7 @@ class QuantizedTensor:
         self.check_leaves()
         shape = list(self.words.shape)
         shape[self.layout.axis] = self.layout.length
-        return tuple(shape[axis] for axis in _stored_order(len(shape), self.layout))
+        return tuple(shape[axis] for axis in stored_order(len(shape), self.layout))
 
     @property
     def ndim(self) -> int:
@@ -108,7 +110,7 @@ class QuantizedTensor:
 
     @property
     def codes(self) -> jax.Array:
-        """The unpacked codes: int8 if signed, else uint8. A float's code is its bit pattern."""
+        """The unpacked codes, as int8 if signed or uint8. A float's code is its bit pattern."""
         self.check_leaves()
         return _codes(self)
 
@@ -190,21 +192,14 @@ class QuantizedTensor:
         axis = order.index(self.axis + rank) - rank
         swapped = axis == -1 and rank > 1
         layout = dataclasses.replace(self.layout, axis=axis - swapped, swapped=swapped)
-        stored = _stored_order(rank, self.layout)
-        moves = [stored[order[axis]] for axis in _stored_order(rank, layout)]
+        stored = stored_order(rank, self.layout)
+        moves = [stored[order[axis]] for axis in stored_order(rank, layout)]
         # A 2-D block can only lie across the last two axes.
         moved = self if moves[-2:] == [rank - 2, rank - 1] else per_column(self)
         if moves != list(range(rank)):
             moved = jax.tree.map(lambda leaf: leaf.transpose(moves), moved)
             moved = jax.tree.map(lambda leaf: spread(leaf, moved.words.shape, layout.axis), moved)
         return dataclasses.replace(moved, layout=layout)
-
-    def __getitem__(self, rows: ArrayLike | Sequence[int] | slice) -> jax.Array:
-        """Look up entries of the first axis as floats, without dequantizing the others.
-
-        A row out of range raises `IndexError`, or under `jit` gives NaN.
-        """
-        return _take_rows(self, _row_indices(rows, len(self)))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -256,28 +251,6 @@ class QuantizedTensor:
     __lt__ = __le__ = __gt__ = __ge__ = astype = reshape = sum = mean = min = max = _unsupported
 
 
-def dequantize(q: QuantizedTensor, dtype: DTypeLike | None = None) -> jax.Array:
-    """Return the floats that `q` stands for, in `dtype` or else the dtype that was quantized."""
-    if not isinstance(q, QuantizedTensor):
-        raise TypeError(f"q is a {type(q).__name__}, not a QuantizedTensor; use jaxq.quantize")
-    q.check_leaves()
-    return _dequantize(q, q.dtype if dtype is None else checks.float_dtype(dtype, "dtype"))
-
-
-def grouped_values(q: QuantizedTensor) -> jax.Array:
-    """`q` as float32, in the stored orientation and split into groups."""
-    values = field_values(q.layout.unpack(q.words), q.layout.format)
-    return _scaled(values, q, lambda part: jnp.expand_dims(part, q.layout.axis))
-
-
-def _values(q: QuantizedTensor) -> jax.Array:
-    """`q` as float32."""
-    values = q.layout.merge(grouped_values(q))
-    if q.basis is not None:
-        values = q.basis.leave(values, q.basis.outlier_rows, q.layout.axis)
-    return q.layout.swap(values)
-
-
 def is_tensor(leaf: object) -> bool:
     return isinstance(leaf, QuantizedTensor)
 
@@ -314,97 +287,11 @@ def spread(leaf: jax.Array, words_shape: tuple[int, ...], axis: int) -> jax.Arra
     return jnp.broadcast_to(leaf, (*words_shape[:axis], *leaf.shape[axis:]))
 
 
-def _stored_order(rank: int, layout: Layout) -> list[int]:
+def stored_order(rank: int, layout: Layout) -> list[int]:
     return [*range(rank - 2), rank - 1, rank - 2] if layout.swapped else list(range(rank))
-
-
-def _scaled(
-    values: jax.Array, q: QuantizedTensor, arrange: Callable[[jax.Array], jax.Array]
-) -> jax.Array:
-    """Apply `q`'s grid, whose parts `arrange` makes broadcast against `values`."""
-    q = per_column(q)
-    grid, factor = q.scaling.lift_tiny(q.grid)
-    values = apply_grid(
-        values, jax.tree.map(arrange, plain_grid(dataclasses.replace(q, grid=grid)))
-    )
-    return values if factor is None else values * arrange(factor)
-
-
-def _cast(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    """Cast without overflow: a value at the edge of `dtype` may have been rounded past it."""
-    largest = largest_value(dtype)
-    return jnp.clip(values, -largest, largest).astype(dtype)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
-    # The barrier keeps JAX 0.10 from folding a closed-over tensor into a float constant.
-    q, layout, axis = lax.optimization_barrier(q), q.layout, q.axis
-    if q.basis is not None:
-        return _cast(_values(q), dtype)
-
-    def arrange(part: jax.Array) -> jax.Array:
-        return lax.optimization_barrier(jnp.expand_dims(layout.swap(part), axis))
-
-    values = _scaled(field_values(layout.unpack_oriented(q.words), layout.format), q, arrange)
-    return layout.merge(lax.optimization_barrier(_cast(values, dtype)), axis)
 
 
 @jax.jit
 def _codes(q: QuantizedTensor) -> jax.Array:
     layout = q.layout
     return layout.merge(fields_to_codes(layout.unpack_oriented(q.words), layout.format), q.axis)
-
-
-def _row_indices(rows: Any, count: int) -> jax.Array:
-    if isinstance(rows, slice):
-        return jnp.arange(*rows.indices(count))
-    indices = None if isinstance(rows, tuple) else checks.as_array(rows)
-    if indices is None or (indices.size and not jnp.issubdtype(indices.dtype, jnp.integer)):
-        raise TypeError(
-            "q[rows] takes an integer, a slice or an integer array for the first axis; for any "
-            "other index, call jaxq.dequantize(q) first"
-        )
-    if checks.is_concrete(indices):
-        known = np.asarray(indices)
-        if (outside := known[(known < -count) | (known >= count)]).size:
-            raise IndexError(f"row {outside[0]} is out of range; use {-count} to {count - 1}")
-    return checks.to_device(indices)
-
-
-@jax.jit
-def _take_rows(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
-    return compiler_sharded(_gather, spec_of(rows), q, rows)
-
-
-def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
-    q, layout, count = per_column(q), q.layout, len(q)
-    flat = rows.ravel().astype(jax.dtypes.canonicalize_dtype(np.int64))
-    valid = (flat >= (0 if rows.dtype.kind == "u" else -count)) & (flat < count)
-    flat = jnp.where(flat < 0, flat + count, flat)
-    axis = _stored_order(q.ndim, layout)[0]
-
-    def take(indices: jax.Array, leaf: jax.Array) -> jax.Array:
-        return jnp.take(leaf, indices, axis, mode="clip")
-
-    if axis == q.ndim + layout.axis:
-        if q.basis is not None:
-            raise TypeError(
-                "q[rows] cannot pick along an axis that is stored reordered, scaled or rotated; "
-                "quantize an embedding with axis=-1, or call jaxq.dequantize(q) first"
-            )
-        groups = flat // layout.group_size
-        chosen = dataclasses.replace(
-            q,
-            grid=jax.tree.map(functools.partial(take, groups), q.grid),
-            super_grid=jax.tree.map(functools.partial(take, groups // q.scaling.run), q.super_grid),
-            scaling=dataclasses.replace(q.scaling, run=1),
-        )
-        values = field_values(layout.take(q.words, *divmod(flat, layout.group_size)), layout.format)
-        values = _scaled(values, chosen, lambda part: part)
-    else:
-        chosen = jax.tree.map(lambda a: take(flat, a) if a.shape[axis] > 1 else a, q)
-        chosen = dataclasses.replace(chosen, words=take(flat, q.words))
-        values = _values(chosen)
-    values = jnp.where(valid.reshape(-1, *[1] * (q.ndim - 1)), _cast(values, q.dtype), jnp.nan)
-    return values.reshape(*rows.shape, *q.shape[1:])

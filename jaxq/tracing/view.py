@@ -17,8 +17,9 @@ import numpy as np
 from jax import lax
 
 from jaxq.support.sharding import leaf_specs, shard_count
+from jaxq.tensors.dequantization import dequantize
 from jaxq.tensors.regrouping import cut_groups, split_groups, with_border
-from jaxq.tensors.tensor import QuantizedTensor, dequantize, per_column
+from jaxq.tensors.tensor import QuantizedTensor, per_column
 from jaxq.tracing.weights import Adapted, Weight
 
 
