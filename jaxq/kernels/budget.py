@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste, tie
-from jaxq.kernels.tiles.plain import FEW_ROWS, VECTOR, Tiling, empty_result
+from jaxq.kernels.tiles.plain import FEW_ROWS, VECTOR, Tiling, cut_columns, empty_result
 from jaxq.tensors.tensor import QuantizedTensor
 
 NARROWEST_TILE = 64
@@ -23,6 +23,10 @@ _FEW_WEIGHTS_A_VALUE = 480
 _SHARED_BYTES = 512 << 10
 # One thread does this many multiplications before two have passed tiles between their caches.
 _ONE_THREAD_PRODUCTS = 40_000_000
+# Row kernels take this many columns of a very wide matrix at a time.
+_PIECE_COLUMNS = 3072
+# The system allocator maps a larger buffer afresh on each call, at a page fault for every 4 KB.
+_REUSED_BYTES = 36 << 20
 
 
 def is_small(q: QuantizedTensor) -> bool:
@@ -44,6 +48,20 @@ def rows_at_once(q: QuantizedTensor, row_bytes: int) -> int:
     """How many rows fit, at `row_bytes` each. Some kernels take them two at a time."""
     rows = _budget(q) // row_bytes
     return rows if rows < 2 else rows - rows % 2
+
+
+def is_too_wide(q: QuantizedTensor, rows: int, row_bytes: int) -> bool:
+    """Whether a row kernel gains by copying out some columns at a time, as for a vocabulary."""
+    return q.shape[1] > 4 * _PIECE_COLUMNS and rows * row_bytes > min(_budget(q), _REUSED_BYTES)
+
+
+def in_column_pieces(
+    kernel: Callable[..., jax.Array], x: jax.Array, q: QuantizedTensor
+) -> jax.Array:
+    def fill(out: jax.Array, start: Index, size: int) -> jax.Array:
+        return paste(out, kernel(x, cut_columns(q, start, size)), 0, start)
+
+    return in_pieces(fill, empty_result(x, q.shape[1]), q.shape[1], _PIECE_COLUMNS, NARROWEST_TILE)
 
 
 def in_row_pieces(

@@ -49,11 +49,14 @@ class _RowKernel:
         return min(budget.rows_at_once(q, self.row_bytes(q)), self.most_rows)
 
     def __call__(self, x: jax.Array, q: QuantizedTensor) -> jax.Array:
+        whole = x, q
         # Lines of words that are 4 KB apart share one set of the cache, which holds eight.
         if q.shape[1] % 2048 == 0 and q.layout.format.bits == 8 and q.layout.block_size == 32:
             halves = in_half_blocks(x, q)
             if self.rows_at_once(halves[1]) >= min(len(x), 2):
                 x, q = halves
+        if budget.is_too_wide(q, len(x), self.row_bytes(q)):
+            return budget.in_column_pieces(self, *whole)
         return budget.in_row_pieces(self.run, self.rows_at_once(q), x, q)
 
 
@@ -108,6 +111,8 @@ def choose_kernel(
             tiling = budget.tiling(rows, depth, q, platform, itemsize=1, share=0.8)
             if tiling.size >= min(columns, budget.NARROWEST_TILE):
                 fallback = budget.tiling(1, depth, q, platform, itemsize=4, share=0.2)
+                # The library's dot takes several times as long on some widths, such as 80.
+                fallback = fallback._replace(size=min(fallback.size, budget.NARROWEST_TILE))
                 return _tied(int8_tiles, tiling=tiling, fallback=fallback)
 
         candidates = {

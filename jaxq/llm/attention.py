@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.kernels.loops import own_loop
-from jaxq.kernels.sums import add
+import jaxq
+from jaxq.kernels.rows.stacks import each_product, summed_inner_products
 from jaxq.llm.cache import TILE, LayerCache, read
 
 # Scores are taken for this many queries and keys at once, which keeps them in a CPU's cache.
 _QUERIES = 128
 _KEYS = 128
+# A quantized layer with more keys than this is dequantized a few slots at a time.
+_MOST_DEQUANTIZED = 1 << 21
 
 
 class _Sums(NamedTuple):
@@ -42,16 +44,18 @@ def attend(
 ) -> jax.Array:
     """For the tokens from `start` on, whose keys and values are in the cache."""
     count = queries.shape[2]
-    if count == 1 and isinstance(cache.keys, jax.Array) and jax.default_backend() == "cpu":
+    whole = isinstance(cache.keys, jax.Array) or cache.keys.size <= _MOST_DEQUANTIZED
+    if count == 1 and whole and jax.default_backend() == "cpu":
         return _one_token(queries[:, :, 0], cache, start, window)[:, :, None]
     if count <= _QUERIES:
         return _by_keys(queries, cache, start, window)
+    size = count // -(-count // _QUERIES)  # It divides each size that a chunk can have.
 
     def attend_some(first: jax.Array) -> jax.Array:
-        some = lax.dynamic_slice_in_dim(queries, first, _QUERIES, 2)
+        some = lax.dynamic_slice_in_dim(queries, first, size, 2)
         return _by_keys(some, cache, start + first, window)
 
-    results = lax.map(attend_some, jnp.arange(0, count, _QUERIES))
+    results = lax.map(attend_some, jnp.arange(0, count, size))
     return jnp.moveaxis(results, 0, 2).reshape(queries.shape)
 
 
@@ -66,7 +70,7 @@ def _by_keys(
 ) -> jax.Array:
     """Reads only the slots that the queries can see, a few at a time."""
     count = queries.shape[2]
-    size = math.gcd(cache.slots, _KEYS if count == _QUERIES else 2 * _KEYS)
+    size = math.gcd(cache.slots, _KEYS if 2 * count > _QUERIES else 2 * _KEYS)
 
     def include(index: jax.Array, sums: _Sums) -> _Sums:
         keys, values = read(cache, index * size, size)
@@ -90,17 +94,17 @@ def _by_keys(
 def _one_token(
     queries: jax.Array, cache: LayerCache, position: jax.Array, window: int | None
 ) -> jax.Array:
-    """Loops of our own widen a 16-bit cache as they read it. XLA's dot would copy it first."""
-
-    def product(rows: jax.Array, tiles: jax.Array) -> jax.Array:
-        lines = (tiles[:, :, index, None] for index in range(tiles.shape[2]))
-        return add([rows[..., i, None] * line.astype(jnp.float32) for i, line in enumerate(lines)])
-
+    """Reads every slot, in a few long loops."""
+    keys, values = cache
     ages = position - jnp.arange(cache.slots).reshape(-1, 1, 1, TILE)
-    scores = own_loop(product, queries[None], cache.keys)
-    scores = jnp.where(_visible(ages, window), scores, -jnp.inf)
+    keys = jaxq.dequantize(keys) if isinstance(keys, jaxq.QuantizedTensor) else keys
+    scores = jnp.where(_visible(ages, window), each_product(queries[None], keys), -jnp.inf)
     shares = jnp.exp(scores - scores.max((0, 3), keepdims=True))
-    return own_loop(product, shares, cache.values).sum(0) / shares.sum((0, 3))[..., None]
+    if isinstance(values, jaxq.QuantizedTensor):  # It is stored with its slots innermost.
+        mixed = summed_inner_products(shares, jaxq.dequantize(values.mT))
+    else:
+        mixed = each_product(shares, values).sum(0)
+    return mixed / shares.sum((0, 3))[..., None]
 
 
 def _visible(ages: jax.Array, window: int | None) -> jax.Array:

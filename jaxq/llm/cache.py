@@ -44,6 +44,12 @@ def get_storage(format: FormatLike) -> Storage:
     return found
 
 
+def cache_slots(length: int) -> int:
+    """128, or a multiple of 256. From 2,048 on, sizes are up to an eighth apart."""
+    step = 128 if length <= 128 else max(256, 1 << length.bit_length() - 4)
+    return -(-length // step) * step
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def empty_cache(config: Config, storage: Storage, slots: int) -> LayerCache:
     def zeros(axis: int, *tile: int) -> Tiles:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxq.llm.generation import Tokens
 from jaxq.llm.model import Model
+from jaxq.llm.prompts import Tokens
 
 LENGTH = 512
 # No token is longer on average, so more of a text than this need not be encoded.

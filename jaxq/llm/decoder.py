@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 import jaxq
 from jaxq.llm.attention import attend, attend_directly, full_precision
@@ -17,6 +16,7 @@ from jaxq.llm.cache import LayerCache, Storage, write
 from jaxq.llm.config import Config
 from jaxq.llm.matrices import Matrix, Projection
 from jaxq.llm.weights import Layer, Weights
+from jaxq.support.compiling import wide_jit
 from jaxq.tracing.weights import Adapted
 
 Activations: TypeAlias = Literal["int8"] | None
@@ -40,25 +40,14 @@ class Decoder:
     activations: Activations
     storage: Storage
 
-    def forward(
-        self,
-        weights: Weights,
-        tokens: ArrayLike,
-        cache: list[LayerCache] | None = None,
-        start: int = 0,
-    ) -> jax.Array:
-        """Hidden states [T, width] of the tokens at `start`, `start + 1`, ...
-
-        The list `cache` is updated. Without one, the tokens are a whole sequence.
-        """
-        hidden, positions = self.embed(weights.embedding, tokens, start)
-        for index, layer in enumerate(weights.layers):
-            hidden, updated = self.layer(layer, cache[index] if cache else None, hidden, positions)
-            if cache:
-                cache[index] = updated
+    def forward(self, weights: Weights, tokens: jax.Array) -> jax.Array:
+        """Hidden states [T, width] of a whole sequence, without a cache."""
+        hidden, positions = self.embed(weights.embedding, tokens, 0)
+        for layer in weights.layers:
+            hidden, _ = self.layer(layer, None, hidden, positions)
         return hidden
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(wide_jit, static_argnums=0)
     def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
         head = weights.embedding if weights.head is None else weights.head
         return self._project(self._normalize(hidden, weights.final_norm), head)
@@ -75,7 +64,7 @@ class Decoder:
         rows = (_adapted_rows if isinstance(embedding, Adapted) else getitem)(embedding, tokens)
         return rows.astype(jnp.float32), Positions(start, jnp.cos(angles), sin)
 
-    @functools.partial(jax.jit, static_argnums=0, donate_argnames="cache")
+    @functools.partial(jax.jit, static_argnums=0)
     def layer(
         self, layer: Layer, cache: LayerCache | None, hidden: jax.Array, positions: Positions
     ) -> tuple[jax.Array, LayerCache | None]:

@@ -1,31 +1,30 @@
-"""Runs the decoder over sequences: known tokens in chunks, then new ones one at a time.
+"""Generates tokens, one at a time, for one sequence or several.
 
-Chunks and caches come in few sizes, so most lengths need no code of their own. The host only queues
-the work: each token goes from one step to the next on the device, a step ahead of the caller.
+The host only queues the work: each token goes from one step to the next on the device, a step ahead
+of the caller.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxq.llm.cache import LayerCache, empty_cache, resized
+from jaxq.llm.cache import LayerCache, cache_slots, resized
 from jaxq.llm.decoder import Decoder, Positions
+from jaxq.llm.lanes import for_lanes, most_lanes, on_lane
+from jaxq.llm.prompts import Tokens, read_prompt
 from jaxq.llm.sampling import Sampler, sample
 from jaxq.llm.weights import Layer, Weights
 
-Tokens: TypeAlias = NDArray[np.int32]
-
-_CHUNKS = (16, 32, 64, 128, 256, 384, 512)
 # A step reads the whole cache, so that grows with the text. Each new size compiles.
 _LOOK_AHEAD = 512
-# A call costs about as much as reading a megabyte of weights, but each layer in it compiles apart.
-_BYTES_A_CALL = 10_000_000
+# A call costs as much as reading two megabytes of weights, but each layer in it compiles apart.
 _MOST_COMPILED_LAYERS = 9
+# Each lane reads all the weights. That pays for a layer of up to this size for each sequence.
+_BYTES_A_SEQUENCE = 3_500_000
 
 
 class _Step(NamedTuple):
@@ -35,15 +34,6 @@ class _Step(NamedTuple):
     hidden: jax.Array
     positions: Positions
     sequence: jax.Array
-
-
-def sequence_logits(decoder: Decoder, weights: Weights, tokens: Tokens) -> jax.Array:
-    cache, ends = _cache_for(decoder, tokens), weights._replace(layers=[])
-    logits = [
-        decoder.logits(ends, decoder.forward(weights, chunk, cache, start))[: len(tokens) - start]
-        for start, chunk in _padded_chunks(tokens)
-    ]
-    return jnp.concatenate(logits)
 
 
 def continuations(
@@ -57,63 +47,67 @@ def continuations(
     if not (count and prompts):
         return
     ends = weights._replace(layers=[])
-    longest = max(map(len, prompts))
+    longest, groups = max(map(len, prompts)), _groups(len(prompts), weights.layers[0])
+    layers = for_lanes(_layers, len(groups), donate_argnames="caches")
+    choose = for_lanes(_choose, len(groups))
 
     def slots_from(length: int) -> int:
         return cache_slots(min(longest + count - 1, length + _LOOK_AHEAD))
 
-    slots, steps, caches = slots_from(longest), [], []
-    for index, prompt in enumerate(prompts):
-        hidden, cache = _read_prompt(decoder, weights, prompt)
-        last = np.int32(len(prompt) - 1)
-        steps.append(_choose(decoder, ends, hidden, last, np.int32(index), sampler))
-        caches.append(_resize_each(cache, slots))
-    step = _stacked(steps)
-    yield np.ravel(step.token).tolist()
+    def begin(group: range) -> tuple[_Step, list[LayerCache]]:
+        steps, caches = [], []
+        for index in group:
+            hidden, cache = read_prompt(decoder, weights, prompts[index])
+            last = np.int32(len(prompts[index]) - 1)
+            steps.append(choose(decoder, ends, hidden, last, np.int32(index), sampler))
+            caches.append(_resize_each(cache, slots))
+        # One layer at a time, so that the cache is never in memory twice.
+        return _stacked(steps), [_stacked([each.pop(0) for each in caches]) for _ in weights.layers]
 
-    # One layer at a time, so that the cache is never in memory twice.
-    cache = [_stacked([each.pop(0) for each in caches]) for _ in weights.layers]
-    size = _layers_a_call(weights.layers)
-
-    def advance(step: _Step) -> _Step:
+    def advance(step: _Step, cache: list[LayerCache]) -> _Step:
         hidden = step.hidden
         for first in range(0, len(cache), size):
             some = slice(first, first + size)
             arguments = weights.layers[some], cache[some], hidden, step.positions
-            hidden, cache[some] = _layers(decoder, *arguments)
-        return _choose(decoder, ends, hidden, step.positions.start, step.sequence, sampler)
+            hidden, cache[some] = layers(decoder, *arguments)
+        return choose(decoder, ends, hidden, step.positions.start, step.sequence, sampler)
 
+    def tokens(steps: Sequence[_Step]) -> list[int]:
+        return [token for step in steps for token in np.ravel(step.token).tolist()]
+
+    slots, size = slots_from(longest), _layers_a_call(weights.layers)
+    steps, caches = zip(*map(begin, groups), strict=True)
+    yield tokens(steps)
     for position in range(longest, longest + count - 1):
         if position == slots:
-            _resize_each(cache, slots := slots_from(position))
-        earlier, step = step, advance(step)
+            slots = slots_from(position)
+            caches = tuple(_resize_each(cache, slots) for cache in caches)
+        earlier, lanes = steps, enumerate(zip(steps, caches, strict=True))
+        steps = tuple(on_lane(lane, advance, *state) for lane, state in lanes)
         if position > longest:
-            yield np.ravel(earlier.token).tolist()
+            yield tokens(earlier)
     if count > 1:
-        yield np.ravel(step.token).tolist()
+        yield tokens(steps)
 
 
-def cache_slots(length: int) -> int:
-    """128, or a multiple of 256. From 2,048 on, sizes are up to an eighth apart."""
-    step = 128 if length <= 128 else max(256, 1 << length.bit_length() - 4)
-    return -(-length // step) * step
+def _groups(sequences: int, layer: Layer) -> list[range]:
+    """The sequences of each lane. Groups of one size share their compiled code."""
+    size, spare = divmod(sequences, most_lanes())
+    if spare or sum(leaf.nbytes for leaf in jax.tree.leaves(layer)) > sequences * _BYTES_A_SEQUENCE:
+        size = sequences
+    return [range(first, first + size) for first in range(0, sequences, size)]
 
 
-def _read_prompt(
-    decoder: Decoder, weights: Weights, prompt: Tokens
-) -> tuple[NDArray[Any], list[LayerCache]]:
-    """The hidden state [1, width] of its last token, and its cache."""
-    cache = _cache_for(decoder, prompt)
-    for start, chunk in _padded_chunks(prompt):
-        hidden = jax.block_until_ready(decoder.forward(weights, chunk, cache, start))
-    return np.asarray(hidden)[None, len(prompt) - 1 - start], cache
+def _layers_a_call(layers: list[Layer]) -> int:
+    """Calls whose layers are stored alike share a program. Files such as Q4_K_M mix them."""
+    kinds = list(map(jax.tree.structure, layers))
 
+    def cost(size: int) -> tuple[bool, int, int]:
+        calls = [tuple(kinds[first : first + size]) for first in range(0, len(kinds), size)]
+        compiled = sum(map(len, set(calls)))
+        return compiled > _MOST_COMPILED_LAYERS, len(calls) + compiled, compiled
 
-def _cache_for(decoder: Decoder, tokens: Tokens) -> list[LayerCache]:
-    start, last = _padded_chunks(tokens)[-1]
-    slots = cache_slots(start + len(last))
-    config = decoder.config
-    return [empty_cache(config, decoder.storage, slots) for _ in range(config.layers)]
+    return min(range(1, _MOST_COMPILED_LAYERS + 1), key=cost)
 
 
 def _resize_each(cache: list[LayerCache], slots: int) -> list[LayerCache]:
@@ -123,29 +117,6 @@ def _resize_each(cache: list[LayerCache], slots: int) -> list[LayerCache]:
     return cache
 
 
-def _padded_chunks(tokens: Tokens) -> list[tuple[int, Tokens]]:
-    """Padding is harmless: no token attends to later slots, and new tokens overwrite them."""
-    chunks = []
-    for start in range(0, len(tokens), _CHUNKS[-1]):
-        chunk = tokens[start : start + _CHUNKS[-1]]
-        size = next(size for size in _CHUNKS if size >= len(chunk))
-        chunks.append((start, np.pad(chunk, (0, size - len(chunk)))))
-    return chunks
-
-
-def _layers_a_call(layers: list[Layer]) -> int:
-    """Calls whose layers are stored alike share a program. Files such as Q4_K_M mix them."""
-    nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(layers[0]))
-    kinds = list(map(jax.tree.structure, layers))
-
-    def compiled(size: int) -> int:
-        return sum(map(len, {tuple(kinds[i : i + size]) for i in range(0, len(kinds), size)}))
-
-    most = min(-(-_BYTES_A_CALL // nbytes), len(layers), _MOST_COMPILED_LAYERS)
-    return next((n for n in range(most, 1, -1) if compiled(n) <= _MOST_COMPILED_LAYERS), 1)
-
-
-@functools.partial(jax.jit, static_argnames="decoder", donate_argnames="caches")
 def _layers(
     decoder: Decoder,
     layers: list[Layer],
@@ -161,7 +132,6 @@ def _layers(
     return hidden, updated
 
 
-@functools.partial(jax.jit, static_argnames="decoder")
 def _choose(
     decoder: Decoder,
     ends: Weights,

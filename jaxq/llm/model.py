@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxq.llm import saving
-from jaxq.llm.cache import Storage, empty_cache
+from jaxq.llm.cache import Storage, cache_slots, empty_cache
 from jaxq.llm.chat import Messages, encode_chat
 from jaxq.llm.config import Config
 from jaxq.llm.decoder import Activations, Decoder
-from jaxq.llm.generation import Tokens, cache_slots, continuations, sequence_logits
+from jaxq.llm.generation import continuations
+from jaxq.llm.prompts import Tokens, sequence_logits
 from jaxq.llm.sampling import make_sampler
 from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxq.llm.weights import Weights, check_weights
@@ -25,17 +26,7 @@ Prompt: TypeAlias = str | Messages
 
 
 class Options(TypedDict, total=False):
-    """How tokens are chosen.
-
-    Attributes:
-        temperature: 0 takes the likeliest token, and above 0 tokens are drawn. By default it is 0,
-            or 1 with `top_k` or `top_p`.
-        top_k: Draw from this many of the likeliest tokens.
-        top_p: Draw from the fewest tokens that have this much probability together.
-        seed: Makes the draws repeatable.
-        stop_tokens: Ids that end the continuation, and are left out of it. They default to the
-            model's end-of-sequence tokens; with `()` it has exactly `max_tokens` ids.
-    """
+    """How tokens are chosen. `Model.generate` explains each."""
 
     temperature: float | None
     top_k: int | None
@@ -45,7 +36,12 @@ class Options(TypedDict, total=False):
 
 
 class Model:
-    """A language model, made by `load`. It keeps no state between calls."""
+    """A language model, made by `load`. It keeps no state between calls.
+
+    Attributes:
+        config: Its sizes, such as `layers`, `width`, `vocabulary` and `context`.
+        weights: A pytree whose matrices are `[out, in]` arrays or quantized tensors.
+    """
 
     def __init__(
         self,
@@ -80,6 +76,7 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """Has `encode(text)` and `decode(ids)`."""
         if self._tokenizer is None:
             raise FileNotFoundError(
                 f"this model has no {TOKENIZER_FILE}; add one to its folder and load it again, "
@@ -136,7 +133,17 @@ class Model:
         return encode_chat(self.tokenizer, prompt)
 
     def generate(self, prompt: Prompt, max_tokens: int = 20, **options: Unpack[Options]) -> str:
-        """The continuation of some text, or the answer to chat messages."""
+        """The continuation of some text, or the answer to chat messages.
+
+        Keyword Args:
+            temperature: 0 takes the likeliest token, and above 0 tokens are drawn. By default it
+                is 0, or 1 with `top_k` or `top_p`.
+            top_k: Draw from this many of the likeliest tokens.
+            top_p: Draw from the fewest tokens that have this much probability together.
+            seed: Makes the draws repeatable.
+            stop_tokens: Ids that end the continuation, and are left out of it. They default to
+                the model's end-of-sequence tokens; with `()` it has exactly `max_tokens` ids.
+        """
         return "".join(self.stream(prompt, max_tokens, **options))
 
     def stream(

@@ -14,10 +14,10 @@ from jaxq.calibration.recipe import Recipe
 from jaxq.calibration.spending import check_bits
 from jaxq.codes.formats import FormatLike
 from jaxq.llm import chunks
-from jaxq.llm.generation import Tokens
 from jaxq.llm.gguf.metadata import from_config
 from jaxq.llm.gguf.vocabulary import from_tokenizer
 from jaxq.llm.model import Model
+from jaxq.llm.prompts import Tokens
 from jaxq.support.progress import progress
 from jaxq.tensors.tensor import is_tensor
 

@@ -54,7 +54,7 @@ def sample(
 ) -> jax.Array:
     """As in transformers, the temperature comes first, then `top_k`, and then `top_p`."""
     if sampler is None:
-        return jnp.argmax(logits).astype(jnp.int32)
+        return _first(~(logits < logits.max()))
     odds = jnp.exp((logits - logits.max()) / sampler.temperature)
     if sampler.top_k is not None:
         odds = _likeliest(odds, jnp.ones_like(odds), sampler.top_k)
@@ -62,6 +62,12 @@ def sample(
         odds = _likeliest(odds, odds, jnp.maximum(sampler.top_p * odds.sum(), TINY))
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampler.seed), sequence), position)
     return jax.random.categorical(key, jnp.log(odds)).astype(jnp.int32)
+
+
+def _first(marked: jax.Array) -> jax.Array:
+    """XLA:CPU leaves `argmax` scalar, where it takes 5% of a small model's step."""
+    places = jnp.arange(len(marked), dtype=jnp.float32)
+    return jnp.where(marked, places, len(marked) - 1).min().astype(jnp.int32)
 
 
 def _likeliest(odds: jax.Array, weights: jax.Array, total: jax.Array) -> jax.Array:

@@ -9,7 +9,8 @@ import pytest
 from jax import lax
 
 import jaxq
-from jaxq.kernels import strategy
+from jaxq.kernels import budget, strategy
+from jaxq.kernels.rows.floats import float_row_bytes
 
 
 def shaped(*shape, dtype=jnp.float32):
@@ -50,6 +51,15 @@ def test_temporaries_are_small_for_other_formats_and_odd_shapes(format, group_si
     q = weight(2001, 3001, format=format, group_size=group_size, axis=axis)
     used = temporary_bytes(jaxq.dot, shaped(rows, 2001, dtype=jnp.bfloat16), q)
     assert used < 4 * 2001 * 3001 / 6
+
+
+def test_a_very_wide_matrix_is_taken_in_pieces_of_columns(monkeypatch):
+    monkeypatch.setattr(budget, "_REUSED_BYTES", 1000)
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(-128, 128, (32, 12_300), np.int8), rng.normal(size=(3, 32))
+    q = jaxq.from_codes(codes, "int8", np.full((1, 12_300), 0.5, np.float32), group_size=32)
+    assert budget.is_too_wide(q, len(x), float_row_bytes(q))
+    np.testing.assert_allclose(np.float32(x) @ q, x @ codes / 2, atol=1e-3)
 
 
 @pytest.mark.parametrize("rows", [1, 40])

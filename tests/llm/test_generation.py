@@ -50,7 +50,7 @@ def test_cache_grows_with_the_text(llama, monkeypatch):
 
 def test_layers_that_take_several_calls(make_llama, monkeypatch):
     llama = make_llama(num_hidden_layers=3)
-    monkeypatch.setattr(generation, "_BYTES_A_CALL", 200_000)  # Two layers, and then one.
+    monkeypatch.setattr(generation, "_layers_a_call", lambda _: 2)  # Two layers, and then one.
     generated = llm.load(llama.save()).generate_tokens(PROMPT, 6)
     assert generated == reference_continuation(llama, PROMPT, 6)
 
@@ -65,6 +65,12 @@ def test_batch_is_each_prompt_alone_and_each_stops_by_itself(llama):
     assert model.generate_batch([], 8) == []
     texts = ["w7", "w1 w2", "w3"]
     assert model.generate_batch(texts, 4) == [model.generate(text, 4) for text in texts]
+
+
+def test_a_batch_in_two_lanes_is_each_prompt_alone(llama):
+    model, prompts = llm.load(llama.save()), [PROMPT, [7], list(range(9)), [3, 4]]
+    expected = [reference_continuation(llama, prompt, 6) for prompt in prompts]
+    assert model.generate_batch(prompts, 6) == expected
 
 
 def test_a_seed_repeats_the_draws_and_sequences_differ(llama):

@@ -28,6 +28,11 @@ def test_frequencies(options):
     assert (np.abs(found - expected) <= 4 * np.sqrt(expected * (1 - expected) / DRAWS)).all()
 
 
+def test_greedy_takes_the_first_of_the_likeliest():
+    for logits in (LOGITS, np.float32([-np.inf, 2, 1, 2]), np.float32([0, 0, 1])):
+        assert sample(jax.numpy.asarray(logits), None, 0, 0) == logits.argmax()
+
+
 def test_only_a_filter_or_a_temperature_turns_sampling_on():
     assert make_sampler(None, None, None, seed=1) is None
     assert make_sampler(0, 5, 0.5, seed=1) is None
