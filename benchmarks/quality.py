@@ -64,7 +64,8 @@ def gpt2(hub_id, calibration):
 
     def quantized(bits):
         options = {"fit": "mse"} if bits is None else {"bits": bits, "calibration": batches}
-        return model(jaxq.quantize_model(apply, base.weights, batches[0], loss="kl", **options))
+        options |= {"format": "int4", "loss": "kl"}
+        return model(jaxq.quantize_model(apply, base.weights, batches[0], **options))
 
     return base, quantized
 

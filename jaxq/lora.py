@@ -26,12 +26,18 @@ _WINDOW = 64
 
 
 def init(params: Any, rules: Mapping[str, int | None], *, key: jax.Array) -> Adapters:
-    """Adapters that change nothing yet, for the matrices whose paths `rules` give a rank.
+    """Adapters that change nothing yet, as `{path: {"a": array, "b": array}}`.
+
+    `rules` maps patterns of paths, as in `quantize_model`, to a rank, or to None for no adapter.
 
     For a weight `[*stack, K, *outputs]` with groups along K, `a` is `[*stack, K, rank]` and `b` is
     `[*stack, rank, *outputs]`. For floats, and with groups along the last axis, K is second to
     last, so one adapter means the same on a matrix however that is stored. A convolution's
     `[out, in, *window]` kernel is one matrix, with `out` as K.
+
+    >>> adapters = init({"w": jnp.ones((64, 8))}, {"w": 4}, key=jax.random.key(0))
+    >>> jax.tree.map(jnp.shape, adapters)
+    {'w': {'a': (64, 4), 'b': (4, 8)}}
     """
     paths, leaves, _ = flatten_with_paths(params, is_weight)
     matrices = {path: leaf for path, leaf in zip(paths, leaves, strict=True) if is_matrix(leaf)}

@@ -31,7 +31,7 @@ def qparams():
         "float": (64, 70),
     }
     params = {name: normal(*shape) for name, shape in shapes.items()}
-    return jaxq.quantize_model(apply, params, IDS, rules={"float": None})
+    return jaxq.quantize_model(apply, params, IDS, format="int4", rules={"float": None})
 
 
 def test_adapters_start_as_no_change_and_act_as_their_merged_weights(qparams):

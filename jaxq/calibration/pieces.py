@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxq.algorithms.arrangement import Arrangement
 from jaxq.tracing.jaxprs import result_type, size
+from jaxq.tracing.view import with_size
 
 _UNCHANGED = {"convert_element_type", "copy", "name", "sharding_constraint", "stop_gradient"}
 _RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
@@ -32,6 +33,13 @@ class Piece(NamedTuple):
         arrangement = Arrangement(self.arrangement.shape[1:])
         return Piece(self.path, (*self.layer, index), self.spare - 1, arrangement)
 
+    def reshape(self, *shape: int) -> "Piece":
+        steps = self.arrangement.steps
+        # Indexing adds an axis and drops it, and may go on.
+        if steps and (steps[-1].method, steps[-1].back) == ("reshape", shape):
+            return self._replace(arrangement=Arrangement(shape, steps[:-1]))
+        return self._replace(arrangement=self.arrangement.reshape(*shape))
+
 
 class Spans(NamedTuple):
     """Pieces that are joined along `axis`, and then cut to `bounds` there."""
@@ -43,6 +51,15 @@ class Spans(NamedTuple):
     def of(self, floats: Sequence[jax.Array]) -> jax.Array:
         """The values, given those of the pieces."""
         return lax.slice_in_dim(jnp.concatenate(floats, self.axis), *self.bounds, axis=self.axis)
+
+    @property
+    def is_list(self) -> bool:
+        """Whether each piece is one entry of the first axis, as layers are that were stacked."""
+        are_entries = all(piece.arrangement.shape[0] == 1 for piece in self.pieces)
+        return are_entries and self.axis == 0 and self.bounds == (0, len(self.pieces))
+
+    def entry(self, index: int) -> Piece:
+        return self.pieces[index].reshape(*self.pieces[index].arrangement.shape[1:])
 
     def are_outputs(self, eqn: JaxprEqn, side: int) -> bool:
         """Whether each piece meets all of the other operand, as it would if multiplied alone."""
@@ -65,11 +82,7 @@ def rearranged(eqn: JaxprEqn, piece: Any) -> Piece | Spans | None:
     same_size = name in _RESHAPES and size(eqn.outvars[0]) == size(eqn.invars[0])
     if not same_size or (eqn.params.get("dimensions") and name == "reshape"):
         return None
-    if piece.arrangement.steps[-1:] and piece.arrangement.steps[-1].back == result_type(eqn).shape:
-        last = piece.arrangement.steps[-1]
-        if last.method == "reshape":  # Indexing adds an axis and drops it, and may go on.
-            return piece._replace(arrangement=Arrangement(last.back, piece.arrangement.steps[:-1]))
-    return piece._replace(arrangement=piece.arrangement.reshape(*result_type(eqn).shape))
+    return piece.reshape(*result_type(eqn).shape)
 
 
 def cut_or_joined(eqn: JaxprEqn, args: Sequence[Any]) -> list[Spans]:
@@ -80,6 +93,9 @@ def cut_or_joined(eqn: JaxprEqn, args: Sequence[Any]) -> list[Spans]:
     if name == "concatenate":
         axis = params["dimension"]
         return [Spans(pieces, axis, (0, result_type(eqn).shape[axis]))]
+    if name == "stack":
+        shape = with_size(result_type(eqn).shape, params["axis"], 1)
+        return [Spans(tuple(p.reshape(*shape) for p in pieces), params["axis"], (0, len(pieces)))]
     if name == "split":
         ends = itertools.accumulate(map(int, params["sizes"]), initial=0)
         return [Spans(pieces, params["axis"], bounds) for bounds in itertools.pairwise(ends)]

@@ -5,8 +5,9 @@ by. Loops and branches that hold weights are followed in Python. What lies betwe
 compiled as one function.
 """
 
+import collections
 import functools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,13 +41,17 @@ class Stepper:
 
     def __init__(self, shelf: Shelf, floats: Callable[[Piece], jax.Array]) -> None:
         self._shelf, self._floats = shelf, floats
-        self._compiled: dict[tuple[int, ...], Any] = {}
+        # The same functions, by the identity of their equations and by what those compute.
+        self._placed: dict[tuple[Any, ...], Any] = {}
+        self._compiled: dict[Hashable, Any] = {}
 
     def run(self, jaxpr: Any, args: list[Value]) -> Run:
         jaxpr, constants = jaxprs.opened(jaxpr)
         eqns = jaxprs.live_equations(jaxpr)
-        values: dict[Any, Value] = dict(zip(jaxpr.invars, args, strict=True))
-        values.update(zip(jaxpr.constvars, map(Held, constants), strict=True))
+        inputs = dict(zip(jaxpr.invars, args, strict=True))
+        inputs.update(zip(jaxpr.constvars, map(Held, constants), strict=True))
+        computed: dict[Any, Value] = {}
+        values = collections.ChainMap(computed, inputs)
         last_use = {
             var: place for place, eqn in enumerate(eqns) for var in jaxprs.variables(eqn.invars)
         }
@@ -65,8 +70,8 @@ class Stepper:
                 return var in awaited or last_use.get(var, -1) >= place
 
             self._compute(due, values, [v for eqn in due for v in eqn.outvars if is_live(v)])
-            for var in [var for var in values if not is_live(var)]:
-                del values[var]
+            for var in [var for var in computed if not is_live(var)]:
+                del computed[var]
 
         for place, eqn in enumerate(eqns):
             is_piece = [isinstance(read(var), Piece | Spans) for var in eqn.invars]
@@ -81,7 +86,9 @@ class Stepper:
         catch_up(len(eqns), jaxpr.outvars)
         return list(map(read, jaxpr.outvars))
 
-    def _compute(self, eqns: Sequence[JaxprEqn], values: dict[Any, Value], wanted: Any) -> None:
+    def _compute(
+        self, eqns: Sequence[JaxprEqn], values: MutableMapping[Any, Value], wanted: Any
+    ) -> None:
         if not eqns:
             return
         given = list(
@@ -89,10 +96,12 @@ class Stepper:
                 var for eqn in eqns for var in jaxprs.variables(eqn.invars) if var in values
             )
         )
-        key = tuple(map(id, (*eqns, *wanted)))  # The function keeps these, and so their ids, alive.
-        if key not in self._compiled:
-            self._compiled[key] = jax.jit(functools.partial(_evaluate, tuple(eqns), given, wanted))
-        results = self._compiled[key](*(self._array(values[var], var) for var in given))
+        key = *map(id, eqns), *wanted  # The entry keeps the equations, and so their ids, alive.
+        if key not in self._placed:
+            function = jax.jit(functools.partial(_evaluate, tuple(eqns), given, wanted))
+            form = jaxprs.form(eqns, given, wanted)  # Layers that are alike are compiled once.
+            self._placed[key] = self._compiled.setdefault(form, function), eqns
+        results = self._placed[key][0](*(self._array(values[var], var) for var in given))
         values.update(zip(wanted, map(self._shelf.hold, results), strict=True))
 
     def _array(self, value: Value, var: Any) -> Any:
@@ -124,7 +133,7 @@ class Stepper:
             if jaxprs.result_type(eqn).shape == (1, *rest):
                 start = params["start_indices"][0] if name == "slice" else args[1].get()
                 entry = first.entry(min(max(int(start), 0), count - 1))
-                return [entry._replace(arrangement=entry.arrangement.reshape(1, *rest))]
+                return [entry.reshape(1, *rest)]
         if spans := cut_or_joined(eqn, args):
             return list(spans)
         arrays = map(self._array, args, eqn.invars)
@@ -136,7 +145,7 @@ class Stepper:
         direction = -1 if eqn.params["reverse"] else 1
 
         def entry(x: Value, var: Any, index: int) -> Value:
-            if isinstance(x, Piece) and x.is_stack:
+            if (isinstance(x, Piece) and x.is_stack) or (isinstance(x, Spans) and x.is_list):
                 return x.entry(index)
             return self._shelf.hold(lax.dynamic_index_in_dim(self._array(x, var), index, 0, False))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,6 +21,9 @@ from jaxq.tracing import modules
 from jaxq.tracing.weights import is_weight
 
 Scales = Mapping[str, Mapping[str, jax.Array]]
+
+# Stacked biases, position tables and the like are well below this share of a model.
+_MOST_IN_FLOAT = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,11 +101,11 @@ def plan_model(
     apply: Callable[..., Any],
     params: Any,
     *example_args: Any,
-    format: FormatLike | None = "int4",
+    format: FormatLike | None = "int8",
     rules: Rules | None = None,
     **options: Any,
 ) -> ModelPlan:
-    """Decide what `quantize_model` would do with the same arguments, without doing it."""
+    """What `quantize_model` would do with the same arguments, as a `ModelPlan` to train with."""
     if unknown := options.keys() - inspect.signature(quantize).parameters.keys():
         raise TypeError(
             f"{min(unknown)} is not an argument of quantize; if it is one of apply's, bind it "
@@ -118,8 +122,11 @@ def plan_model(
     for path, own in wanted.items():
         axis = usage.products.get(path, usage.look_ups.get(path))
         if path in usage.obstacles or axis is None:
-            use = usage.obstacles.get(path, usage.slices.get(path))
-            why[path] = "unused" if use is None else f"no rule for {use}"
+            why[path] = "unused"
+            if path in usage.obstacles:
+                why[path] = f"no rule for {usage.obstacles[path]}"
+            elif path in usage.slices:
+                why[path] = f"in no product or look-up, only in {usage.slices[path]}"
             continue
         planned[path] = {"axis": axis, **own}
         with naming(path):
@@ -135,10 +142,25 @@ def plan_model(
         names = [name if is_weight(x) else None for x, name in zip(packed, names, strict=True)]
         obstacles = find_usage(apply, structure, packed, names, example_args).obstacles
         if obstacles.keys().isdisjoint(planned):
+            # `apply` may be one half of a model, but must use something.
+            used = [path for path in wanted if why.get(path) != "unused"] or wanted
+            _warn_of_floats({path: arrays[path].size for path in used}, why)
             return ModelPlan(planned, why, ties)
         for path, use in obstacles.items():
             if planned.pop(path, None):
                 why[path] = f"no rule for {use}"
+
+
+def _warn_of_floats(sizes: Mapping[str, int], why: Mapping[str, str]) -> None:
+    """Say so if much of what was to be quantized, whose `sizes` these are, stays in float."""
+    left = {path: size for path, size in sizes.items() if path in why}
+    if sum(left.values()) > _MOST_IN_FLOAT * sum(sizes.values()):
+        largest, share = max(left, key=left.__getitem__), sum(left.values()) / sum(sizes.values())
+        warnings.warn(
+            f"{share:.0%} of the weights stay in float, such as {largest}: {why[largest]}. "
+            "jaxq.report gives each reason, and a rule of None accepts it",
+            stacklevel=3,
+        )
 
 
 def quantize_tree(

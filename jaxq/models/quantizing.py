@@ -19,7 +19,7 @@ def quantize_model(
     apply: Callable[..., Any],
     params: Any,
     *example_args: Any,
-    format: FormatLike | None = "int4",
+    format: FormatLike | None = "auto",
     rules: Rules | None = None,
     method: str | Sequence[str] | None = None,
     calibration: Iterable[Any] | None = None,
@@ -34,7 +34,8 @@ def quantize_model(
     `report` says why. Run the result with `wrap(apply)`.
 
     Args:
-        format: For weights that no rule matches. None leaves them in float.
+        format: For weights that no rule matches. None leaves them in float. "auto" is "int8", or
+            "int4" with `calibration`, without which 4 bits ruin some models.
         rules: From a pattern for `/`-joined key paths to a format, None, or a dict of `quantize`'s
             arguments. The first match counts, and a rule that matches nothing raises.
         method: One or several of "importance", "gptq", "awq", "smoothquant", "outliers",
@@ -59,7 +60,8 @@ def quantize_model(
             f"{'bits' if method is None else 'method'} needs to see the model at work; pass "
             "calibration=batches, a list of example inputs"
         )
-    format = format if bits is None else "int4"
+    if bits is not None or (isinstance(format, str) and format == "auto"):
+        format = "int8" if calibration is None else "int4"
     plan = plan_model(apply, params, *example_args, format=format, rules=rules, **options)
     if calibration is None:
         return plan.quantize(params)

@@ -10,19 +10,18 @@ from typing import Any
 import jax
 import numpy as np
 
-_REASONS: dict[tuple[int, ...], Mapping[str, str]] = {}
+_REASONS: dict[tuple[int, ...], tuple[Mapping[str, str], list[Any]]] = {}
 
 
 def remember(tree: Any, reasons: Mapping[str, str]) -> None:
     arrays = _arrays(tree)
     key = tuple(map(id, arrays))
-    _REASONS[key] = reasons
-    for array in arrays:
-        weakref.finalize(array, _REASONS.pop, key, None)
+    # The references go with the entry. Finalizers would pile up on leaves that outlive the tree.
+    _REASONS[key] = reasons, [weakref.ref(x, lambda _: _REASONS.pop(key, None)) for x in arrays]
 
 
 def recall(tree: Any) -> Mapping[str, str]:
-    return _REASONS.get(tuple(map(id, _arrays(tree))), {})
+    return _REASONS.get(tuple(map(id, _arrays(tree))), ({}, []))[0]
 
 
 def _arrays(tree: Any) -> list[Any]:

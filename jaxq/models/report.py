@@ -21,7 +21,15 @@ _NUMBERS = range(3, 6)
 
 
 class Row(NamedTuple):
-    """One tensor. `error` is the RMS difference from the original, relative to its RMS."""
+    """One tensor.
+
+    Attributes:
+        path, shape, format: Which it is, and how it is stored.
+        bits: For each value, scales included.
+        error: The RMS difference from the original, relative to the original's RMS.
+        nbytes: Its memory, or 0 if an earlier row has the same array.
+        note: Its groups, or why it stayed in float.
+    """
 
     path: str
     shape: tuple[int, ...]
@@ -34,7 +42,13 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """A table, as text when printed and as HTML in a notebook. Totals count a shared array once."""
+    """A table, as text when printed and as HTML in a notebook. Totals count a shared array once.
+
+    Attributes:
+        rows: A `Row` for each array or quantized tensor.
+        original_nbytes: The memory of the tree before quantizing.
+        size: The number of parameters.
+    """
 
     rows: tuple[Row, ...]
     original_nbytes: int
@@ -42,6 +56,7 @@ class Report:
 
     @property
     def nbytes(self) -> int:
+        """The memory of the quantized tree."""
         return sum(row.nbytes for row in self.rows)
 
     @property

@@ -31,7 +31,8 @@ def match_rules(rules: Mapping[str, Any], paths: Sequence[str]) -> dict[str, str
         raise TypeError(f"rules is a {type(rules).__name__}; pass a dict, as in {{'*kernel': ...}}")
     matched: dict[str, str] = {}
     for pattern in rules:
-        hits = [path for path in paths if fnmatch.fnmatchcase(path, pattern)]
+        # A path matches itself, even if a key holds brackets.
+        hits = [path for path in paths if path == pattern or fnmatch.fnmatchcase(path, pattern)]
         if not hits:
             near = difflib.get_close_matches(pattern.strip("*"), paths, n=3, cutoff=0)
             raise ValueError(

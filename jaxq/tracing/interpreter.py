@@ -100,6 +100,8 @@ class Interpreter:
             return jaxprs.bind(eqn, *args)
         if (eqn.primitive.name, "rows") in RULES:
             return self._by_rule("rows", eqn, args)
+        if eqn.primitive.name in jaxprs.CUSTOM_DERIVATIVES:  # Only to see what becomes of the rows.
+            jax.eval_shape(lambda: self.evaluate(jaxprs.body(eqn), *args))
         results = jaxprs.bind(eqn, *args)
         self.rows.follow(self.policy, eqn, args, results)
         return results

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
@@ -69,6 +70,26 @@ def evaluate(
         with place, eqn.ctx.manager:
             values.update(zip(eqn.outvars, apply(eqn, *map(read, eqn.invars)), strict=True))
     return list(map(read, wanted))
+
+
+def form(eqns: Sequence[JaxprEqn], given: Sequence[Any], wanted: Sequence[Any]) -> Hashable:
+    """A value that is equal for two lists of equations only if they give the same results."""
+    defined = [*given, *(var for eqn in eqns for var in eqn.outvars)]
+    numbers = {var: number for number, var in enumerate(defined)}
+
+    def name(var: Any) -> Hashable:
+        is_literal = isinstance(var, Literal)
+        return var.aval, np.asarray(var.val).tobytes() if is_literal else numbers[var]
+
+    def operation(eqn: JaxprEqn) -> Hashable:
+        if eqn.primitive.name in CUSTOM_DERIVATIVES:  # Each call has new objects for its rule.
+            inner, constants = opened(body(eqn))
+            if not constants:
+                return form(inner.eqns, inner.invars, inner.outvars)
+        return eqn.primitive, *eqn.params.items()
+
+    steps = ((operation(eqn), *map(name, eqn.invars)) for eqn in eqns)
+    return len(given), tuple(steps), *map(name, wanted)
 
 
 def use_of(eqn: JaxprEqn) -> str:

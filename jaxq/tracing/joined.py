@@ -40,7 +40,7 @@ class Joined:
     def stacked(self) -> "Joined":
         """As in `View.stacked`."""
         if self.axis == 0:
-            raise NoRuleError("it is stacked inside the function; stack it beforehand", self)
+            raise NoRuleError("it is stacked and then joined inside the function", self)
         parts = [part.stacked() if is_view(part) else part for part in self.parts]
         return Joined(parts, self.axis - 1, self.repeats)
 

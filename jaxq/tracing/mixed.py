@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_TRACED = jax.Array, np.ndarray, np.number, jax.ShapeDtypeStruct
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Mixed:
     @classmethod
     def of(cls, tree: Any) -> "Mixed":
         leaves, structure = jax.tree.flatten(tree)
-        is_array = [isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct) for x in leaves]
+        is_array = [isinstance(x, _TRACED) for x in leaves]
         pairs = list(zip(leaves, is_array, strict=True))
         # With its type, 1 is not taken for 1.0 or True.
         others = tuple(None if traced else (leaf, type(leaf)) for leaf, traced in pairs)

@@ -24,8 +24,11 @@ _FEW_VALUES = 1 << 16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Origin:
+    """`is_summed` says that another matrix was added, which may be activations or an update."""
+
     view: View
     use: str
+    is_summed: bool = False
 
 
 class Rows:
@@ -62,17 +65,26 @@ class Rows:
         """Take note of an equation on arrays alone."""
         origins = [self._followed[id(arg)][1] if arg in self else None for arg in args]
         name, sizes = eqn.primitive.name, [jaxprs.size(var) for var in eqn.invars]
-        for origin, size in zip(origins, sizes, strict=True):
+        for side, (origin, size) in enumerate(zip(origins, sizes, strict=True)):
             if origin is None:
                 continue
-            others = (n for other, n in zip(origins, sizes, strict=True) if other is not origin)
-            if name in _PRODUCTS or name == "gather":
+            pairs = zip(origins, sizes, strict=True)
+            other = max((n for each, n in pairs if each is not origin), default=0)
+            if origin.is_summed:  # An updated matrix goes straight to the right of a product.
+                is_matrix, goes_on = name in _PRODUCTS and side == 1 and other > 1, other <= 1
+            else:
+                is_matrix, goes_on = name in (*_PRODUCTS, "gather"), True
+                if name == "add" and other >= size:
+                    goes_on = results[0].ndim == 2
+                    origin = dataclasses.replace(origin, is_summed=True)
+            if is_matrix:
                 later = f"{jaxprs.use_of(eqn)} takes the result as a matrix"
                 policy.on_floats(origin.view, f"{origin.use}, as {later}")
-            elif name != "add" or max(others, default=0) < size:
-                for result, var in zip(results, eqn.outvars, strict=True):
-                    if _is_near(jaxprs.size(var), size):
-                        self._followed[id(result)] = result, origin
+            if is_matrix or not goes_on:
+                continue
+            for result, var in zip(results, eqn.outvars, strict=True):
+                if _is_near(jaxprs.size(var), size):
+                    self._followed[id(result)] = result, origin
 
 
 def added_table(eqn: JaxprEqn, args: Sequence[Any]) -> Any:

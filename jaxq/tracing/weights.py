@@ -11,7 +11,7 @@ from jaxq.tensors.tensor import QuantizedTensor
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Adapted:
     """A weight plus the low-rank update `(a * b).sum(0)`, which is never formed."""
 
@@ -25,10 +25,14 @@ class Adapted:
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
 
+    def __repr__(self) -> str:
+        base = self.base if isinstance(self.base, QuantizedTensor) else type(self.base).__name__
+        return f"Adapted({base})"
+
     def _unwrapped(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
-            "a weight with an adapter is not an array; call the function as jaxq.wrap(fn), or use "
-            "lora.merge"
+            "a weight with an adapter is not an array; pass the result of lora.attach to "
+            "jaxq.wrap(fn), or use lora.merge"
         )
 
     __array__ = __getitem__ = __matmul__ = __rmatmul__ = astype = reshape = _unwrapped

@@ -1,7 +1,11 @@
 """`wrap`: tracing a function on floats, and compiling it for the weights that it is given."""
 
+import collections
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, get_args
 
 import jax
@@ -18,6 +22,11 @@ from jaxq.tracing.policy import OnDequantize, Policy, Ranges
 from jaxq.tracing.view import View
 from jaxq.tracing.weights import is_weight
 
+# What has been compiled for each function and policy, for as long as the function lives.
+_COMPILED: dict[Hashable, Callable[..., Any]] = {}
+# A static number that takes this many values is likely a position or a step.
+_MANY_VALUES = 4
+
 
 def wrap(
     fn: Callable[..., Any],
@@ -26,28 +35,75 @@ def wrap(
 ) -> Callable[..., Any]:
     """Make a function that was written for floats take quantized weights, and keep them packed.
 
-    The result is traced and compiled as by `jax.jit`. Arguments that are not arrays are static.
-    A Flax NNX module among the arguments is updated in place, as by `nnx.jit`.
+    The result is traced and compiled as by `jax.jit`. Arguments that are not arrays are static,
+    so pass a number that changes as an array. A Flax NNX module among the arguments is updated in
+    place, as by `nnx.jit`.
 
     Args:
         activations: "int8" as in `dot`, or the ranges from `calibrate`.
         on_dequantize: What to do where `fn` would rebuild a whole float weight: "error", "warn" or
             "allow".
 
+    >>> import jax.numpy as jnp
     >>> from jaxq import quantize
     >>> q = quantize(jnp.ones((2, 4)), "int4", axis=-1)
     >>> wrap(lambda w, x: jnp.dot(x, w.T))(q, jnp.ones(4)).tolist()
     [4.0, 4.0]
     """
+    if not callable(fn):
+        raise TypeError(f"fn is a {type(fn).__name__}; pass the function that applies the model")
     checks.choice(on_dequantize, "on_dequantize", get_args(OnDequantize))
     if isinstance(activations, Mapping):
         activations = {path: (float(low), float(high)) for path, (low, high) in activations.items()}
     else:
         checks.choice(activations, "activations", (None, "int8"))
-    return interpreted(fn, Policy(activations, on_dequantize))
+    compiled = _shared(fn, Policy(activations, on_dequantize))
+
+    @functools.wraps(fn, updated=())  # This also keeps `fn` alive.
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return compiled(*args, **kwargs)
+
+    return wrapped
+
+
+def _shared(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+    """`interpreted`, once for all calls of `wrap` on one function."""
+    owner, method = (fn.__self__, fn.__func__) if inspect.ismethod(fn) else (fn, None)
+    try:
+        reference = weakref.WeakMethod(fn) if method else weakref.ref(fn)
+        key = id(owner), hash(owner), method, repr(policy)
+    except TypeError:  # It is unhashable, or takes no weak reference.
+        key = None
+    # A method reads its object, which may have changed unless that is hashed by value.
+    if key is None or (method and type(owner).__hash__ is object.__hash__):
+        return interpreted(_counting(lambda: fn), policy)
+    if key not in _COMPILED:
+        _COMPILED[key] = interpreted(_counting(reference), policy)
+        weakref.finalize(owner, _COMPILED.pop, key)
+    return _COMPILED[key]
+
+
+def _counting(reference: Callable[[], Any]) -> Callable[..., Any]:
+    """The function that `reference` gives, with a warning if a number keeps it being traced."""
+    seen: dict[object, set[float]] = collections.defaultdict(set)
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        for name, value in (*enumerate(args), *kwargs.items()):
+            if type(value) in (int, float) and value not in seen[name]:
+                seen[name].add(value)
+                if len(seen[name]) == _MANY_VALUES:
+                    warnings.warn(
+                        f"jaxq.wrap compiles again for each value of argument {name}, since a "
+                        "Python number is static; pass jnp.asarray of it to compile once",
+                        stacklevel=1,
+                    )
+        return reference()(*args, **kwargs)
+
+    return traced
 
 
 def interpreted(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+    """`fn`, compiled for weights that are used as `policy` says."""
     activations = policy.activations
 
     def with_changes(arguments: Any, sharing: dict[int, int]) -> Any:
@@ -81,23 +137,23 @@ def interpreted(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
 
     compiled = jit_arrays(run)
 
-    @functools.wraps(fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         result, changes = compiled(args, kwargs, modules.sharing((args, kwargs)))
         modules.update((args, kwargs), changes)
         return result
 
-    return wrapped
+    return call
 
 
 def flatten_arguments(args: Any, kwargs: Any) -> tuple[list[str], list[Any], Any]:
-    """Paths, leaves and structure. The first argument's paths are those of that tree alone."""
+    """Paths, leaves and structure. The first tree that holds weights has its own paths alone."""
     paths, leaves, structure = flatten_with_paths((args, kwargs), is_weight)
+    parts = [path.split("/", 2) for path in paths]
+    trees = (own[:2] for own, x in zip(parts, leaves, strict=True) if own[2:] and is_weight(x))
+    params = next(trees, ["0", "0"])
 
-    def short(path: str) -> str:
-        kind, name, *rest = path.split("/", 2)
-        if (kind, name) == ("0", "0") and rest:
-            return rest[0]
-        return "/".join([f"argument {name}", *rest])
+    def short(kind: str, name: str, *rest: str) -> str:
+        is_own = rest and [kind, name] == params
+        return rest[0] if is_own else "/".join([f"argument {name}", *rest])
 
-    return list(map(short, paths)), leaves, structure
+    return [short(*own) for own in parts], leaves, structure

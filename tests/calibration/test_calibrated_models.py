@@ -83,7 +83,7 @@ def calibrated(params=PARAMS, batches=BATCHES, **options):
 def test_gptq_reaches_weights_in_any_use(name):
     apply, shape = MODELS[name]
     params = normal(*shape)
-    plain = jaxq.quantize_model(apply, params, UNSEEN, fit="mse")
+    plain = jaxq.quantize_model(apply, params, UNSEEN, format="int4", fit="mse")
     q = jaxq.quantize_model(apply, params, UNSEEN, calibration=BATCHES)
     assert error(apply, params, q) < 0.6 * error(apply, params, plain)
     np.testing.assert_allclose(
@@ -93,7 +93,7 @@ def test_gptq_reaches_weights_in_any_use(name):
 
 @pytest.mark.parametrize("method", ["importance", ("awq", "outliers", "tune")])
 def test_each_method_beats_plain_rounding(method):
-    plain = jaxq.quantize_model(mlp, PARAMS, UNSEEN)
+    plain = jaxq.quantize_model(mlp, PARAMS, UNSEEN, format="int4")
     assert error(mlp, PARAMS, calibrated(method=method)) < error(mlp, PARAMS, plain)
 
 
@@ -171,3 +171,27 @@ def test_a_tied_embedding_stays_one_tensor_that_can_be_looked_up():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         calibrated(**options)
+
+
+def test_layers_are_rounded_alike_in_a_loop_and_stacked_for_a_scan():
+    def in_turn(p, x):
+        return layer(layer(x, p[0]), p[1])
+
+    def scanned(p, x):
+        return lax.scan(lambda x, w: (layer(x, w), None), x, jnp.stack(p))[0]
+
+    params = [PARAMS["up"], PARAMS["down"]]
+    expected, q = (
+        jaxq.quantize_model(f, params, UNSEEN, calibration=BATCHES[:1]) for f in (in_turn, scanned)
+    )
+    chex.assert_trees_all_equal(q, expected)
+
+
+def test_layers_that_differ_only_in_a_constant_keep_their_own():
+    def apply(p, x):
+        for gain, w in zip([1.0, 1.0, np.inf], p.values(), strict=True):
+            x = jax.nn.relu(gain * x) @ w
+        return x
+
+    with pytest.raises(ValueError, match="input of up holds NaN"):
+        jaxq.quantize_model(apply, PARAMS, UNSEEN, calibration=BATCHES[:1])

@@ -145,6 +145,14 @@ def test_an_adapted_weight_is_sharded_and_fetched_packed(how):
     np.testing.assert_allclose(result, x @ w, atol=1e-5)
 
 
+@pytest.mark.parametrize("spec", [P("model"), P(None, "model")])
+def test_a_constraint_on_a_weight_moves_its_packed_arrays(spec):
+    q, sharding = model("int4", True)["up"], NamedSharding(mesh_of(AxisType.Auto), spec)
+    moved = jaxq.wrap(lambda w: lax.with_sharding_constraint(w, sharding))(q)
+    assert moved.words.sharding.is_equivalent_to(jaxq.shard(q, sharding).words.sharding, 2)
+    chex.assert_trees_all_equal(jaxq.dequantize(moved), jaxq.dequantize(q))
+
+
 def test_in_shardings_alone_gather_nothing():
     q, mesh = model()["up"], mesh_of(AxisType.Auto, (1, 8))
     dot = jax.jit(

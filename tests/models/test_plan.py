@@ -1,5 +1,7 @@
 """Quantizing whole models, and reporting on them."""
 
+import warnings
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,10 @@ import pytest
 from jax import lax
 
 import jaxq
+from jaxq import lora
+
+# The model here has a weight for each reason to stay in float.
+pytestmark = pytest.mark.filterwarnings("ignore:.* stay in float")
 
 
 def normal(*shape):
@@ -74,10 +80,10 @@ def test_the_report(params, qparams):
     rows = {row.path: row for row in report.rows}
     for path, why in {
         "norm": "vector",
-        "layers/b": "no rule for",
+        "layers/b": "add",
         "<scaled>": "no rule for mul at",
         "cut": "would split a group",
-        "positions": "no rule for add",
+        "positions": "only in add",
         "spare": "unused",
         "steps": "not a float",
         "head": "shared with embed",
@@ -150,7 +156,58 @@ def test_weights_that_only_began_as_one_array_keep_their_own_values():
         return x @ p["a"] @ p["b"]
 
     start = jnp.zeros((32, 32))
-    plan = jaxq.plan_model(two_layers, {"a": start, "b": start}, start)
+    plan = jaxq.plan_model(two_layers, {"a": start, "b": start}, start, format="int4")
     trained = {"a": start + 1, "b": start - 2}
     np.testing.assert_array_equal(jaxq.dequantize(plan.quantize(trained)["b"]), trained["b"])
     np.testing.assert_array_equal(jax.jit(plan.fake_quantize)(trained)["b"], trained["b"])
+
+
+def test_the_default_is_four_bits_only_with_calibration():
+    w, x = normal(32, 32), normal(8, 32)
+    plain, calibrated = (
+        jaxq.quantize_model(lambda w, x: x @ w, w, x, calibration=c) for c in (None, [x])
+    )
+    assert (plain.format.name, calibrated.format.name) == ("int8", "int4")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda p, x: x @ p["v"] @ (2 * p["w[0]"]), r"50% .* w\[0\]: no rule for mul"),
+        (lambda p, x: x, "100% .* unused"),
+    ],
+)
+def test_a_model_that_stays_largely_in_float_is_pointed_out(function, message):
+    params = {"v": normal(64, 64), "w[0]": normal(64, 64)}
+    with pytest.warns(UserWarning, match=message):
+        jaxq.plan_model(function, params, normal(64))
+    with warnings.catch_warnings(action="error"):
+        jaxq.plan_model(function, params, normal(64), rules=dict.fromkeys(params))
+
+
+def test_more_layers_compile_nothing_more():
+    compilations = []
+
+    def count(event, *args, **kwargs):
+        compilations.append(event.endswith("backend_compile_duration"))
+
+    def stack(layers, x):
+        for w in layers:
+            x = jax.nn.relu(x @ w)
+        return x
+
+    def job(layers):
+        compilations.clear()
+        params, x = [normal(32, 32) for _ in range(layers)], normal(7, 32)
+        q = jaxq.quantize_model(stack, params, x)
+        jaxq.report(params, jaxq.quantize_tree(params, "int8", axis=0))
+        lora.merge(q, lora.init(q, {"*": 2}, key=jax.random.key(0)))
+        jaxq.quantize_model(stack, params, x, calibration=[x], method="importance")
+        return sum(compilations)
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        first, few, many = job(3), job(3), job(30)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)
+    assert first > few == many

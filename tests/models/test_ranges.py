@@ -56,3 +56,14 @@ def test_params_may_be_one_weight():
     ranges = jaxq.calibrate(jnp.dot, w, [x])
     y = jaxq.wrap(jnp.dot, activations=ranges)(jaxq.quantize(w, "int8", axis=-1), x)
     np.testing.assert_allclose(y, [16, 16], rtol=0.01)
+
+
+def test_ranges_fit_params_that_are_passed_by_name_or_later():
+    def layer(x, params):
+        return x @ params["first"]
+
+    q, x = {"first": jaxq.quantize(PARAMS["first"], "int8")}, BATCHES[1]
+    wrapped = jaxq.wrap(layer, activations={"first": (0, 255)})
+    expected = np.clip(np.rint(x), 0, 255) @ jaxq.dequantize(q["first"])
+    for result in (wrapped(x, q), wrapped(x=x, params=q)):
+        np.testing.assert_allclose(result, expected, atol=1e-4)

@@ -19,6 +19,9 @@ def in_calls(m, x):
     return lax.scan(step, x, length=2)[0]
 
 
+product = jax.custom_vjp(lambda x, w: x @ w.T)
+product.defvjp(lambda x, w: (x @ w.T, w), lambda w, g: (g @ w, None))
+
 AS_A_MATRIX = {
     "scaled": lambda w, x, ids: x @ (w[:250] / 8).T,
     "normalized": lambda w, x, ids: x @ (w[:9] / jnp.linalg.norm(w[:9], axis=1)[:, None]).T,
@@ -26,11 +29,14 @@ AS_A_MATRIX = {
     "permuted": lambda w, x, ids: x[:, ids] @ w[ids],
     "taken": lambda w, x, ids: x @ jnp.take(w, ids, axis=0).T,
     "updated": lambda w, x, ids: x @ (w + x).T,
+    "cut and updated": lambda w, x, ids: x @ (w[:250] + x[:250]).T,
+    "in a custom derivative": lambda w, x, ids: product(x, w[:250] / 8),
     "looked up in": lambda w, x, ids: (w[:250] * 8)[ids],
     "in calls": lambda w, x, ids: in_calls(jnp.pad(w[:250], [(0, 6), (0, 0)]), x),
 }
 AS_ACTIVATIONS = {
     "positions": lambda w, x, ids: (x[:250] + w[:250] / 8) @ x,
+    "positions on the right": lambda w, x, ids: x @ jax.nn.standardize(x[:250] + w[:250]).T,
     "all positions": lambda w, x, ids: jax.nn.standardize(x[None] + w[: len(x)]) @ w.T,
     "embedded": lambda w, x, ids: (w[ids] * 8) @ w.T,
     "a few embedded": lambda w, x, ids: w[ids[:99]] @ x,
@@ -49,7 +55,8 @@ def plan(function):
 def test_rows_that_are_used_as_a_matrix_raise_or_stay_in_float(use):
     with pytest.raises(TypeError, match=r"rebuilt in floats .* takes the result as a matrix"):
         jax.eval_shape(jaxq.wrap(AS_A_MATRIX[use]), PACKED, TABLE, IDS)
-    assert "as a matrix" in plan(AS_A_MATRIX[use]).reasons["w"]
+    with pytest.warns(UserWarning, match="stay in float"):
+        assert "as a matrix" in plan(AS_A_MATRIX[use]).reasons["w"]
 
 
 @pytest.mark.parametrize("use", AS_ACTIVATIONS)

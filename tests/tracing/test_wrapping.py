@@ -1,7 +1,10 @@
 """A wrapped function on quantized weights equals the plain one on their floats."""
 
+import dataclasses
 import functools
+import gc
 import types
+import weakref
 
 import chex
 import jax
@@ -127,6 +130,14 @@ STACK_USES = {
     "scan": layers(lambda f, w, x: lax.scan(lambda h, layer: (f(h, layer), None), x, w)[0]),
     "reverse scan": layers(
         lambda f, w, x: lax.scan(lambda h, w: (f(h, w), h), x, w, reverse=True)[1]
+    ),
+    "stacked inside": layers(
+        lambda f, w, x: lax.scan(
+            lambda h, step: (f(h, step[0]) + step[1], h),
+            x,
+            (jnp.stack([w[2], w[0].T, x.T @ x / 8]), jnp.arange(3.0)),
+            reverse=True,
+        )
     ),
     "python loop": layers(lambda f, w, x: functools.reduce(f, w, x)),
     "fori_loop": layers(lambda f, w, x: lax.fori_loop(0, 3, lambda i, h: f(h, w[i]), x)),
@@ -307,6 +318,58 @@ def test_other_leaves_are_static_and_a_second_call_does_not_trace():
         assert_close(result["y"], 2 * jnp.tanh(x @ model["w"]))
     assert result["model"]["name"] == "mlp"
     assert result["model"]["w"].words is model["w"].words  # Not a copy.
+
+
+def test_wrapping_a_function_again_traces_nothing_and_does_not_keep_it_alive():
+    traces, q, x = [], jaxq.quantize(normal(64, 8), "int4"), normal(ROWS, 64)
+
+    def apply(w, x, gain):
+        traces.append(None)
+        return gain * x @ w
+
+    for gain in np.float32([1, 2]):
+        assert_close(jaxq.wrap(apply)(q, x, gain), gain * x @ jaxq.dequantize(q))
+    assert len(traces) == 1
+    jax.eval_shape(jaxq.wrap(apply, activations="int8"), q, x, gain)
+    assert len(traces) == 2
+    reference = weakref.ref(apply)
+    del apply
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_method_is_traced_again_only_if_its_object_can_change(frozen):
+    traces = []
+
+    @dataclasses.dataclass(frozen=frozen, eq=frozen)
+    class Model:
+        def apply(self):
+            traces.append(None)
+
+    model = Model()
+    for _ in range(2):
+        jaxq.wrap(model.apply)()
+    assert len(traces) == (1 if frozen else 2)
+
+
+def test_a_number_that_keeps_changing_is_pointed_out():
+    step = jaxq.wrap(lambda *, position: position)
+    assert [step(position=i) for i in range(3)] == [0, 1, 2]
+    with pytest.warns(UserWarning, match=r"argument position.*jnp\.asarray"):
+        step(position=3)
+
+
+def test_a_gradient_inside_keeps_the_barrier_that_makes_a_checkpoint_recompute():
+    def gradient(w, x):
+        return jax.grad(jax.checkpoint(lambda x: jnp.sin(jnp.sin(x) @ w).sum()))(x)
+
+    def barriers_on_cotangent(function, w):
+        lines = jax.jit(function).lower(w, normal(ROWS, 64)).as_text().splitlines()
+        return sum("optimization_barrier" in line and "tensor<f32>" in line for line in lines)
+
+    assert barriers_on_cotangent(gradient, normal(64, 8)) == 1
+    assert barriers_on_cotangent(jaxq.wrap(gradient), large(64, 8)) == 1
 
 
 def test_a_weight_that_is_no_argument_is_pointed_out():

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxq.tracing import jaxprs, mapping
-from jaxq.tracing.joined import is_view, views_in
+from jaxq.tracing.joined import Joined, is_view, views_in
 from jaxq.tracing.rules.table import ANY, Interpreter, restored, rule
 from jaxq.tracing.view import View
 
@@ -28,7 +28,11 @@ def _remat(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
 
     prevent_cse = eqn.params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
-    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])(*args)
+    # A new `checkpoint` is not one that a backward pass made, and so has no barrier of its own.
+    operands = (
+        lax.optimization_barrier(args) if prevent_cse and eqn.params["differentiated"] else args
+    )
+    return jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])(*operands)
 
 
 def _passed_on(
@@ -52,6 +56,8 @@ def _carrying(
 def _scan(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
     jaxpr, (first, count) = eqn.params["jaxpr"], jaxprs.scan_counts(eqn)
     constants, start, xs = args[:first], args[first : first + count], args[first + count :]
+    if any(map(_is_list, xs)):
+        return _unrolled(interpreter, eqn, constants, start, xs)
     fixed = _passed_on(jaxpr, start, first)
     body, _ = jaxprs.opened(jaxpr)
     sliced = {id(var): x for var, x in zip(body.invars[first + count :], xs, strict=True)}
@@ -73,6 +79,33 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
     carry, ys = lax.scan(step, _carrying(interpreter, eqn, start, fixed), stacked, **options)
     ys = [y.unstacked() if isinstance(y, View) else y for y in ys]
     return [*restored(carry, fixed), *restored(ys, returned)]
+
+
+def _is_list(x: Any) -> bool:
+    """Whether `x` is layers that were stacked inside the function."""
+    return isinstance(x, Joined) and x.axis == 0
+
+
+def _unrolled(
+    interpreter: Interpreter, eqn: JaxprEqn, constants: Any, carry: Any, xs: Sequence[Any]
+) -> list[Any]:
+    """A scan as a Python loop, in which each layer keeps its own format and is never copied."""
+
+    def entries(x: Any) -> list[Any]:
+        if _is_list(x):
+            return [entry for part in x.parts for entry in entries(part)] * x.repeats
+        return interpreter.call(
+            lambda x: [lax.index_in_dim(x, i, 0, False) for i in range(len(x))], x
+        )
+
+    direction, count, steps = -1 if eqn.params["reverse"] else 1, len(carry), []
+    for x in list(zip(*map(entries, xs), strict=True))[::direction]:
+        interpreter.rows.enter(xs, x)
+        results = interpreter.evaluate(eqn.params["jaxpr"], *constants, *carry, *x)
+        carry = results[:count]
+        steps.append(results[count:])
+    stacks = (interpreter.call(jnp.stack, ys) for ys in zip(*steps[::direction], strict=True))
+    return [*carry, *stacks]
 
 
 @rule("while", on=ANY)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxq.tensors.regrouping import SplitGroupError
 from jaxq.tracing.jaxprs import result_type
 from jaxq.tracing.rules.table import WEIGHTS, Interpreter, rule
 from jaxq.tracing.view import NoRuleError, View
@@ -19,6 +20,11 @@ from jaxq.tracing.view import NoRuleError, View
 @rule("copy", "device_put", "name", "pvary")
 def _unchanged(interpreter: Interpreter, eqn: JaxprEqn, *operands: Any) -> Any:
     return list(operands) if eqn.primitive.multiple_results else operands[0]
+
+
+@rule("optimization_barrier", on=WEIGHTS)
+def _barrier(interpreter: Interpreter, eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    return lax.optimization_barrier(list(operands))
 
 
 @rule("stop_gradient", on=WEIGHTS)
@@ -56,6 +62,20 @@ def _reshard(interpreter: Interpreter, eqn: JaxprEqn, view: View) -> View:
     mesh, spec = result_type(eqn).sharding.mesh, result_type(eqn).sharding.spec
     view, specs = view.sharded(mesh, spec)
     return jax.tree.map(lambda x, own: jax.reshard(x, NamedSharding(mesh, own)), view, specs)
+
+
+@rule("sharding_constraint")
+def _constrain(interpreter: Interpreter, eqn: JaxprEqn, view: View) -> View:
+    """A constraint changes no value, so one that packed arrays cannot meet is left to XLA."""
+    sharding = eqn.params["sharding"]
+    if not isinstance(sharding, NamedSharding) or PartitionSpec.UNCONSTRAINED in sharding.spec:
+        return view
+    try:
+        view, specs = view.sharded(sharding.mesh, list(sharding.spec))
+    except (NoRuleError, SplitGroupError):
+        return view
+    shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
+    return lax.with_sharding_constraint(view, shardings)
 
 
 @rule("all_gather")
