@@ -47,6 +47,7 @@ def main() -> None:
     for row in zip(("float32", "int4"), sizes, speeds, texts, strict=True):
         print("{:8}{:8.1f}{:10.1f}  {!r}".format(*row))
     print(f"int4 is {sizes[0] / sizes[1]:.1f}x smaller, at {speeds[1] / speeds[0]:.2f}x the speed")
+    print("This int4 is plain rounding. `jaxq quantize` calibrates, and loses far less quality.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Fine-tunes SmolLM2-135M with LoRA on frozen int4 weights, and again on float32 weights.
 
+It then loads the saved adapters in another process, and generates with them.
+
 Needs the examples extra, and Linux or macOS to read peak memory. The model is a download of 270 MB.
 """
 
@@ -9,8 +11,10 @@ import random
 import resource
 import statistics
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import common
 import jax
@@ -23,6 +27,7 @@ from jaxq import llm, lora
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANKS = {"*query_key_value*": 8}
 BATCH_SIZE, LENGTH = 2, 64
+PROMPT = "Send 12 red cups. =>"
 
 
 def orders(tokenizer, seed):
@@ -40,7 +45,7 @@ def orders(tokenizer, seed):
     return np.array([tokenizer.encode(text)[: LENGTH + 1] for text in texts])
 
 
-def fine_tune(format, steps):
+def fine_tune(format, steps, path):
     model = llm.load(HUB_ID, format)  # Quantizes as it reads: the float model is never whole.
     adapters = lora.init(model.weights, RANKS, key=jax.random.key(0))
     optimizer = optax.adam(2e-3)
@@ -67,6 +72,7 @@ def fine_tune(format, steps):
         losses.append(float(loss))
         times.append(time.perf_counter() - start)
 
+    jaxq.save(path, adapters)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "weights, MB": model.nbytes / 1e6,
@@ -78,14 +84,28 @@ def fine_tune(format, steps):
     }
 
 
+def serve(path):
+    model = llm.load(HUB_ID, "int4")
+    tuned = model.with_weights(lora.attach(model.weights, jaxq.load(path)))
+    return tuned.generate(PROMPT, max_tokens=20).splitlines()[0]
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
+
+
 def main():
     quick = common.is_quick(__doc__)
     formats = {"int4": "int4"} if quick else {"float32": None, "int4": "int4"}
-    runs = {}
-    for name, format in formats.items():
-        # A fresh process each, because peak memory never falls.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            runs[name] = process.submit(fine_tune, format, 10 if quick else 20).result()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {name: Path(folder, f"{name}.safetensors") for name in formats}
+        # A process each, because peak memory never falls.
+        runs = {
+            name: in_new_process(fine_tune, format, 10 if quick else 20, paths[name])
+            for name, format in formats.items()
+        }
+        print(f"With the saved adapters, int4 continues {PROMPT!r} with {serve(paths['int4'])!r}\n")
     common.print_table({key: {name: runs[name][key] for name in runs} for key in runs["int4"]})
     assert runs["int4"]["last loss"] < 0.7 * runs["int4"]["first loss"]
 

@@ -30,6 +30,9 @@ DEFAULT = ("hadamard", "gptq")
 _DAMPING = 0.3
 # For the same reason, a layer makes up for only this share of the errors before it.
 _CORRECTED_SHARE = 0.6
+# An input that is nearly always zero would get huge weights, which ruin its group's scale, and the
+# result once it is not zero. So an input's weights move by at most this share of a typical weight.
+_LARGEST_CORRECTION = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +73,9 @@ class Recipe:
         arrangement, hessian, drift = seen
         weight, hessian = layer.astype(jnp.float32), hessians.damped(hessian, _DAMPING)
         if drift is not None:
-            matrices = hessians.corrected(
-                arrangement.apply(weight), hessian, _CORRECTED_SHARE * drift
-            )
-            weight = arrangement.undo(matrices)
+            matrices = arrangement.apply(weight)
+            corrected = hessians.corrected(matrices, hessian, _CORRECTED_SHARE * drift)
+            weight = arrangement.undo(_towards(matrices, corrected))
         algorithm: Algorithm = functools.partial(algorithms.importance, arrangement=arrangement)
         if "gptq" in self.methods:
             algorithm = functools.partial(algorithms.gptq, arrangement=arrangement, damping=0)
@@ -81,3 +83,12 @@ class Recipe:
             for name in reversed([name for name in _BASES if name in self.methods]):
                 algorithm = functools.partial(_BASES[name], then=algorithm)
         return dataclasses.replace(algorithm(weight, hessian, **options), dtype=layer.dtype)
+
+
+@jax.jit
+def _towards(weight: jax.Array, corrected: jax.Array) -> jax.Array:
+    """`corrected`, a stack of `[K, N]`, with no row further from `weight` than is safe."""
+    limit = _LARGEST_CORRECTION * jnp.sqrt(jnp.square(weight).mean((1, 2), keepdims=True))
+    change = corrected - weight
+    size = jnp.sqrt(jnp.square(change).mean(2, keepdims=True))
+    return jnp.where(size > limit, weight + change * (limit / size), corrected)

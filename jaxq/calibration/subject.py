@@ -15,7 +15,7 @@ from jaxq.tracing.mixed import Mixed
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
-    """`function(weights, rest, batch)` gives the float arrays among the model's results.
+    """`function(weights, rest, batch)` gives the arrays among the model's results.
 
     Attributes:
         weights: By path, the float weights that are to be rounded.
@@ -42,14 +42,15 @@ class Subject:
         ) -> list[jax.Array]:
             others = zip(names, rest.tree(), strict=True)
             params = structure.unflatten(x if name is None else weights[name] for name, x in others)
-            arrays = Mixed.of(apply(params, *batch.tree())).arrays
-            return [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+            return Mixed.of(apply(params, *batch.tree())).arrays
 
         weights = {name: checks.to_device(leaf) for name, leaf in pairs if name is not None}
         return cls(function, weights, Mixed.of([None if name else x for name, x in pairs]))
 
     def outputs(self, weights: Mapping[str, jax.Array], batch: Mixed) -> list[jax.Array]:
-        if not (outputs := self.function(weights, self.rest, batch)):
+        """The results that are floats."""
+        arrays = self.function(weights, self.rest, batch)
+        if not (outputs := [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating)]):
             raise TypeError(
                 "apply returns no floats, so bits and 'tune' have no error to lower; pass a "
                 "function that returns logits or scores"

@@ -35,7 +35,7 @@ def quantize_model(
 
     Args:
         format: For weights that no rule matches. None leaves them in float. "auto" is "int8", or
-            "int4" with `calibration`, without which 4 bits ruin some models.
+            "int4" with `calibration`. Without that, 4 bits ruin some models.
         rules: From a pattern for `/`-joined key paths to a format, None, or a dict of `quantize`'s
             arguments. The first match counts, and a rule that matches nothing raises.
         method: One or several of "importance", "gptq", "awq", "smoothquant", "outliers",

@@ -18,6 +18,8 @@ from jaxq.tracing.weights import Adapted, is_weight
 
 _HEADINGS = ("tensor", "shape", "format", "bits", "error", "bytes", "note")
 _NUMBERS = range(3, 6)
+# More biases and norms than this would hide the matrices, and are printed as one line.
+_MOST_VECTORS = 10
 
 
 class Row(NamedTuple):
@@ -81,6 +83,21 @@ class Report:
         body = "".join(line(row, "td") for row in rows)
         return f"<table>{line(headings, 'th')}{body}{line(total, 'th')}</table>"
 
+    def _shown(self) -> list[Row]:
+        vectors = [row for row in self.rows if len(row.shape) < 2 and row.nbytes and not row.error]
+        if len(vectors) <= _MOST_VECTORS:
+            return list(self.rows)
+        size, nbytes = (
+            sum(math.prod(row.shape) for row in vectors),
+            sum(row.nbytes for row in vectors),
+        )
+        formats = ", ".join(sorted({row.format for row in vectors}))
+        summary = Row(
+            f"{len(vectors)} vectors", (size,), formats, 8 * nbytes / size, 0, nbytes, "unchanged"
+        )
+        merged = set(vectors)
+        return [*(row for row in self.rows if row not in merged), summary]
+
     def _cells(self) -> list[tuple[str, ...]]:
         rows = [
             (
@@ -92,7 +109,7 @@ class Report:
                 f"{row.nbytes:,}",
                 row.note,
             )
-            for row in self.rows
+            for row in self._shown()
         ]
         shrink = f"{self.original_nbytes / max(self.nbytes, 1):.2f}x smaller"
         note = f"{shrink} than {self.original_nbytes:,} bytes"

@@ -19,8 +19,6 @@ from jaxq.tracing.view import NoRuleError, View
 
 # The patches in hand at once. They are as many times the input as the kernel has taps.
 _PATCH_BYTES = 8 << 20
-# With few output features, making the patches takes longer than multiplying them.
-_FEW_OUTPUTS = 256
 
 
 def convolve(
@@ -32,8 +30,8 @@ def convolve(
     outputs = view.shape[options["dimension_numbers"].rhs_spec[0]]
     native = functools.partial(_native, options=options)
     places = jax.eval_shape(native, x, view).size // outputs
-    # With as many places as outputs, the kernel in floats is smaller than the patches would be.
-    if outputs <= min(places, _FEW_OUTPUTS) and not must_round:
+    # Making patches takes time, and such a kernel in floats is smaller than they would be.
+    if outputs <= places and 4 * math.prod(view.shape) <= _PATCH_BYTES and not must_round:
         return jax.checkpoint(native)(x, view)  # Differentiating then keeps no floats.
     return _by_patches(x, view, options, matmul)
 

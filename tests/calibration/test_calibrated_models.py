@@ -195,3 +195,32 @@ def test_layers_that_differ_only_in_a_constant_keep_their_own():
 
     with pytest.raises(ValueError, match="input of up holds NaN"):
         jaxq.quantize_model(apply, PARAMS, UNSEEN, calibration=BATCHES[:1])
+
+
+def test_a_weight_in_a_loop_is_calibrated_on_every_step():
+    def by_rows(w, x):
+        return lax.map(lambda row: row @ w, x)
+
+    w, batches = PARAMS["up"], [batch[:8] for batch in BATCHES[:2]]
+    looped, at_once = (
+        jaxq.quantize_model(f, w, UNSEEN, calibration=batches)
+        for f in (by_rows, lambda w, x: x @ w)
+    )
+    assert (looped.codes == at_once.codes).mean() > 0.99  # Sums in another order may move a tie.
+
+
+def test_a_model_that_returns_only_ids_is_calibrated():
+    def classify(p, x):
+        return mlp(p, x).argmax(-1)
+
+    q = jaxq.quantize_model(classify, PARAMS, UNSEEN, calibration=BATCHES)
+    chex.assert_trees_all_equal(q, calibrated())
+
+
+def test_inputs_that_were_nearly_silent_get_no_huge_weights():
+    def apply(p, x, gains):
+        return (jnp.tanh(x @ p["up"]) * gains) @ p["down"]
+
+    quiet = jnp.where(jnp.arange(32) < 24, 1e-5, 1)
+    q = jaxq.quantize_model(apply, PARAMS, UNSEEN, quiet, calibration=[(BATCHES[0], quiet)])
+    assert jnp.abs(jaxq.dequantize(q["down"])).max() < 2 * jnp.abs(PARAMS["down"]).max()

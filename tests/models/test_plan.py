@@ -97,6 +97,14 @@ def test_the_report(params, qparams):
     assert "<td>&lt;scaled&gt;</td>" in report._repr_html_()
 
 
+def test_many_vectors_are_printed_as_one_line():
+    params = [normal(32, 8), *(jnp.full(5, float(i)) for i in range(20))]
+    report = jaxq.report(params, jaxq.quantize_tree(params, "int8", axis=0))
+    _, matrix, vectors, _ = map(str.split, str(report).splitlines())
+    assert (matrix[0], len(report.rows)) == ("0", 21)
+    assert vectors == ["20", "vectors", "100", "float32", "32.00", "0.00%", "400", "unchanged"]
+
+
 def test_rules_match_in_order(params):
     rules = {"head": "int8", "layers/*": {"group_size": 64}, "in": None, "*t": "nf4"}
     q = jaxq.quantize_model(apply, params, IDS, format="uint3", rules=rules)

@@ -233,7 +233,7 @@ def test_dot_general_takes_either_operand_or_both():
         ),
     ],
 )
-@pytest.mark.parametrize("outputs", [6, 264], ids=["one tile", "patches"])
+@pytest.mark.parametrize("outputs", [6, 960], ids=["one tile", "patches"])
 def test_convolutions(layouts, options, outputs):
     groups = options.get("feature_group_count", 1)
     x = normal(*({"N": 2, "H": 9, "W": 11, "C": 20 * groups}[i] for i in layouts[0]))
