@@ -73,9 +73,9 @@ def _dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
     return layout.merge(lax.optimization_barrier(_cast(values, dtype)), axis)
 
 
-def _row_indices(rows: Any, count: int) -> jax.Array:
+def _row_indices(rows: Any, count: int) -> checks.AnyArray:
     if isinstance(rows, slice):
-        return jnp.arange(*rows.indices(count))
+        return np.arange(*rows.indices(count), dtype=np.int32)
     indices = None if isinstance(rows, tuple) else checks.as_array(rows)
     if indices is None or (indices.size and not jnp.issubdtype(indices.dtype, jnp.integer)):
         raise TypeError(
@@ -86,7 +86,8 @@ def _row_indices(rows: Any, count: int) -> jax.Array:
         known = np.asarray(indices)
         if (outside := known[(known < -count) | (known >= count)]).size:
             raise IndexError(f"row {outside[0]} is out of range; use {-count} to {count - 1}")
-    return checks.to_device(indices)
+    # `astype` copies, and JAX may read host memory after the call returns.
+    return indices.astype(np.int32) if isinstance(indices, np.ndarray) else indices
 
 
 @jax.jit
