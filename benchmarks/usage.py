@@ -24,7 +24,7 @@ _compilations: list[float] = []
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """`compilations` are those of the first call, and `recompilations` those of all later ones."""
+    """A use's medians. `compilations` are those of the first call, `recompilations` later ones."""
 
     name: str
     seconds: float
@@ -105,7 +105,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--match", default="", help="a regular expression for the uses' names")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     uses = [use for part in options.parts for use in PARTS[part]()]
     uses = [use for use in uses if re.search(options.match, use.name)]

@@ -225,6 +225,11 @@ def _conversions(shape: Shape) -> Iterator[Use]:
     fake = functools.partial(jaxq.fake_quantize, format="int4")
     yield use("fake_quantize, int4", fake, (w,), _round_trip, same=False)
     yield Use(f"fake_quantize, int4 {size}", fake, (w,), _round_trip, same=False)
+    ours, theirs = (jax.grad(lambda w, f=f: jnp.square(f(w)).sum()) for f in (fake, _round_trip))
+    yield Use(f"grad of fake_quantize, int4 {size}", ours, (w,), theirs, same=False)
+    ours = jax.vmap(functools.partial(jaxq.quantize, format="int4"))
+    theirs, stack = jax.vmap(functools.partial(_round, xp=jnp)), _later(4, *shape)
+    yield Use(f"vmap of quantize, int4 4x{size}", ours, (stack,), theirs, same=False)
 
 
 def conversions() -> Iterator[Use]:

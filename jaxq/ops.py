@@ -66,8 +66,9 @@ def dot(
     """`a @ b + bias` as in `jnp.matmul`, where either operand, or both, may be quantized.
 
     The result equals the product with `dequantize(q, float32)` to float32 rounding, and has the
-    float operand's dtype. The float matrix is never built. The product is fastest when groups run
-    along the contracted axis: quantize an `[out, in]` weight with `axis=-1`, and use `x @ q.T`.
+    float operand's dtype. Only a cache-sized tile is ever in floats. The product is fastest when
+    groups run along the contracted axis: quantize an `[out, in]` weight with `axis=-1`, and use
+    `x @ q.T`.
 
     Args:
         activations: "int8" lets the product round the float operand to integers of at least 8

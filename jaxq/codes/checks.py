@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxq.codes import minifloat
 from jaxq.codes.formats import FloatFormat, Format, TableFormat
 
 AnyArray = jax.Array | np.ndarray[Any, Any]
@@ -53,8 +54,8 @@ def integer_array(x: Any, name: str, format: Format) -> AnyArray:
     """`x` as integers of at least 8 bits. An array of the format's own dtype gives its bits."""
     x = as_array(x)
     if isinstance(format, FloatFormat) and x.dtype.name == format.name:
-        if isinstance(x, jax.Array) and format.bits == 4:  # JAX holds two of these in a byte.
-            return jax.lax.bitcast_convert_type(x, jnp.uint4).astype(np.uint8)
+        if isinstance(x, jax.Array) and format.bits < 8:  # JAX cannot view these as bytes.
+            return minifloat.to_codes(x, format)
         return x.view(np.uint8)
     if x.size and not (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool):
         raise TypeError(

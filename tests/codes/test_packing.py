@@ -67,9 +67,14 @@ def test_small_floats_pack_as_their_bits(place):
     assert pack(place(np.array([1, -2], jnp.float8_e5m2)), "float8_e5m2").tolist() == [0x3C, 0xC0]
 
 
-def test_traced_float4_packs_as_its_bits():
-    values = jnp.array([1, -6], jnp.float4_e2m1fn)
-    assert jax.jit(lambda x: pack(x, "float4_e2m1fn"))(values).tolist() == [0xF2]
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"])
+def test_traced_floats_of_under_a_byte_pack_as_their_bits(name):
+    bits = int(name[5])
+    if bits == 6 and jax.__version_info__ < (0, 12):
+        pytest.skip("this JAX has no arrays of 6-bit floats")
+    codes = np.arange(1 << bits, dtype=np.uint8)
+    data = jax.jit(lambda x: pack(x, name))(codes.view(name))
+    assert data.tolist() == packed_by_python(codes.tolist(), bits)
 
 
 @pytest.mark.parametrize(

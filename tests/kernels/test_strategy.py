@@ -95,6 +95,15 @@ def test_each_kind_of_cpu_gets_right_tiles(monkeypatch, fast_dots, rows, depth, 
         np.testing.assert_array_equal(product, x @ np.asarray(matrix.codes))
 
 
+@pytest.mark.parametrize("fast_dots", [False, True])
+@pytest.mark.parametrize("shape", [(384, 1536), (1536, 384), (512, 512)])
+def test_a_small_matrix_is_still_cut_into_tiles(monkeypatch, fast_dots, shape):
+    monkeypatch.setattr(strategy, "has_fast_dots", lambda: fast_dots)
+    q = weight(*shape)
+    used = temporary_bytes(lambda x, q: x @ q, shaped(40, shape[0]), q)
+    assert used < 4 * q.size * 3 / 4
+
+
 def decode_loop(x, q):
     return lax.scan(lambda h, _: (jnp.tanh(h @ q), None), x, length=3)[0]
 

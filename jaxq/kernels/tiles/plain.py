@@ -16,6 +16,7 @@ from jax import lax
 from jaxq.codes.formats import Format
 from jaxq.kernels.fields import middle_field, split_blocks
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
+from jaxq.support.fences import FUSES_THROUGH_BARRIERS
 from jaxq.tensors.grid import Grid, apply_grid, field_values
 from jaxq.tensors.layout import Layout
 from jaxq.tensors.tensor import QuantizedTensor, plain_grid
@@ -58,8 +59,10 @@ def by_columns(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array:
         products = multiply(jnp.matmul, x_parts, tile.reshape(len(x_parts), -1, size), tiling)
         return functools.reduce(jnp.add, products)
 
-    if tiling.size < width <= 2 * tiling.size and len(x) <= 4 * tiling.rows:
-        # Two halves need no loop, and XLA fuses their concatenation into what reads it.
+    in_halves = tiling.size < width <= 2 * tiling.size and len(x) <= 4 * tiling.rows
+    # Halves need no loop, and XLA fuses their concatenation into what reads it. But only a barrier
+    # keeps them from being in floats at the same time.
+    if in_halves and not FUSES_THROUGH_BARRIERS:
         middle = min(-(-width // (2 * VECTOR)) * VECTOR, tiling.size)
         x_parts = in_parts(x, parts if len(x) <= FEW_ROWS else 1)
         first, q = lax.optimization_barrier((product(x_parts, q, 0, middle), q))
