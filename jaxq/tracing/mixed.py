@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq.support.compiling import wide_jit
+
 _TRACED = jax.Array, np.ndarray, np.number, jax.ShapeDtypeStruct
 
 
@@ -37,7 +39,7 @@ class Mixed:
 def jit_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit`, for arguments and results that hold other things too, as modules do."""
 
-    @jax.jit
+    @wide_jit
     def compiled(arguments: Mixed) -> tuple[Mixed, Mixed]:
         args, kwargs = arguments.tree()
         result = Mixed.of(function(*args, **kwargs))
