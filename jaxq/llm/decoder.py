@@ -68,15 +68,22 @@ class Decoder:
     def layer(
         self, layer: Layer, cache: LayerCache | None, hidden: jax.Array, positions: Positions
     ) -> tuple[jax.Array, LayerCache | None]:
+        hidden, cache = self.attention(layer, cache, hidden, positions)
+        return self.mlp(layer, hidden), cache
+
+    def attention(
+        self, layer: Layer, cache: LayerCache | None, hidden: jax.Array, positions: Positions
+    ) -> tuple[jax.Array, LayerCache | None]:
         joined = self._project(self._normalize(hidden, layer.attention_norm), layer.query_key_value)
         if layer.attention_bias is not None:
             joined += layer.attention_bias
         attended, cache = self._attend(layer, joined, cache, positions)
-        hidden += self._project(attended, layer.attention_out)
+        return hidden + self._project(attended, layer.attention_out), cache
 
+    def mlp(self, layer: Layer, hidden: jax.Array) -> jax.Array:
         joined = self._project(self._normalize(hidden, layer.mlp_norm), layer.gate_up)
         gate, up = jnp.split(joined, 2, axis=-1)
-        return hidden + self._project(jax.nn.silu(gate) * up, layer.down), cache
+        return hidden + self._project(jax.nn.silu(gate) * up, layer.down)
 
     def _attend(
         self, layer: Layer, joined: jax.Array, cache: LayerCache | None, positions: Positions

@@ -43,11 +43,14 @@ def _hidden_states(
         padded = np.pad(tokens, (0, size))
         embedded = (decoder.embed(weights.embedding, padded[s : s + size], s) for s in starts)
         hidden, positions = map(list, zip(*embedded, strict=True))
-        run = for_lanes(Decoder.layer, len(starts), donate_argnames="cache")
+        # As one program, a layer would take twice the memory to compile.
+        attention = for_lanes(Decoder.attention, len(starts), donate_argnames="cache")
+        mlp = for_lanes(Decoder.mlp, len(starts))
         for index, layer in enumerate(weights.layers):
             for lane, place in enumerate(positions):
                 arguments = decoder, layer, cache[index], hidden[lane], place
-                hidden[lane], cache[index] = on_lane(lane, run, *arguments)
+                hidden[lane], cache[index] = on_lane(lane, attention, *arguments)
+                hidden[lane] = on_lane(lane, mlp, decoder, layer, hidden[lane])
         yield from zip(starts, hidden, strict=True)
 
 
