@@ -80,13 +80,22 @@ def in_row_pieces(
 
 
 def tiling(
-    rows: int, length: int, q: QuantizedTensor, platform: str, itemsize: int, share: float = 1
+    rows: int,
+    length: int,
+    q: QuantizedTensor,
+    platform: str,
+    itemsize: int,
+    share: float = 1,
+    caches: int = 1,
 ) -> Tiling:
-    """Divide a `share` of the budget between a tile with lines of `length`, and some rows of x."""
+    """Divide a `share` of the budget between a tile with lines of `length`, and some rows of x.
+
+    On a CPU, the tile may be `caches` times the size that fits its cache.
+    """
     budget = int(share * _budget(q))
     size = max(budget // (itemsize * length * 5 // 4), 1)
     if platform == "cpu" and not is_small(q):
-        cached = _TILE_BYTES // _line_bytes(rows, length, itemsize)
+        cached = caches * _TILE_BYTES // _line_bytes(rows, length, itemsize)
         size = min(size, max(cached, 2 * NARROWEST_TILE))
     tile_bytes = itemsize * length * size
     # Even beside a small matrix, too few rows at once would not pay for dequantizing it again.

@@ -108,7 +108,9 @@ def choose_kernel(
             # Rounding many rows would cost more than it saves.
             rounds &= rows < min(crossovers.int8_tiles, _MOST_SMALL_ROUNDED_ROWS)
         if rounds and rows >= crossovers.int8_tiles and depth <= LONGEST_DEPTH:
-            tiling = budget.tiling(rows, depth, q, platform, itemsize=1, share=0.8)
+            # A fast dot ends so soon that handing each tile to the threads costs more than misses.
+            caches = 3 if has_fast_dots() else 1
+            tiling = budget.tiling(rows, depth, q, platform, itemsize=1, share=0.8, caches=caches)
             if tiling.size >= min(columns, budget.NARROWEST_TILE):
                 fallback = budget.tiling(1, depth, q, platform, itemsize=4, share=0.2)
                 # The library's dot takes several times as long on some widths, such as 80.
@@ -155,7 +157,7 @@ def _crossovers(format: Format) -> _Crossovers:
     if not has_fast_dots():
         return crossovers
     # With VNNI, an int8 dot takes 2.5 times as long on JAX 0.10 as on 0.12.
-    int8_tiles = 24 if jax.__version_info__ >= (0, 12) else 48
+    int8_tiles = 16 if jax.__version_info__ >= (0, 12) else 48
     return _Crossovers(min(crossovers.lookup, 2), max(crossovers.float_rows // 2, 2), int8_tiles)
 
 

@@ -5,6 +5,7 @@ multiplied apart, and weights with several groups are rounded again, to their co
 that would lose too much by that is done again in float32.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +53,7 @@ def int8_tiles(x: jax.Array, q: QuantizedTensor, tiling: Tiling, fallback: Tilin
                 return plain.by_columns(x[row + chosen].astype(jnp.float32), columns, fallback)
 
             tile = int8_tile(q, factors, start, size)
-            product = _product(rounded, tile.codes)
+            product = _product(rounded, tile.codes, math.gcd(layout.blocks, tiling.parts))
             if tile.offset is None:
                 product = (product - sums) * tile.step
             else:
@@ -77,8 +78,9 @@ def _map_rows(function: Callable[[jax.Array], Any], x: jax.Array, first: Index, 
     return in_pieces(fill, empty, rows, _ROWS_AT_ONCE)
 
 
-def _product(x: Rounded, codes: jax.Array) -> jax.Array:
-    total = jnp.matmul(x.codes, codes, preferred_element_type=jnp.int32) * x.step
+def _product(x: Rounded, codes: jax.Array, parts: int) -> jax.Array:
+    pair = jnp.stack(jnp.split(x.codes, parts, 1)), codes.reshape(parts, -1, codes.shape[1])
+    total = add(list(jnp.matmul(*pair, preferred_element_type=jnp.int32))) * x.step
     count = min(x.places.shape[1], _OUTLIERS_AT_ONCE)
 
     def line(places: jax.Array) -> jax.Array:
