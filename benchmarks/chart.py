@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
-from cases import BANDWIDTH, DENSE, GGML, INT4, NATIVE, ORT
+from cases import DENSE, GGML, INT4, NATIVE, ORT
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
@@ -28,7 +28,7 @@ STYLE = {
     **dict.fromkeys(["text.color", "axes.edgecolor", "axes.labelcolor", "grid.color"], _INK),
     **dict.fromkeys(["xtick.color", "ytick.color"], _INK),
 }
-_TARGET = {"color": _INK, "linestyle": "--", "linewidth": 1.2, "label": "target"}
+_EVEN = {"color": _INK, "linestyle": "--", "linewidth": 1.2}
 _BESIDE = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
 
 
@@ -51,10 +51,10 @@ def _by_rows(axes: Axes, comparisons: Sequence[Comparison], title: str) -> None:
         line[c.rows] = min(c.ratio, line.get(c.rows, c.ratio))
     for shape, line in lines.items():
         axes.plot(*zip(*sorted(line.items()), strict=True), ".-", linewidth=1.3, label=shape)
-    targets = dict(sorted({c.rows: c.target for c in comparisons}.items()))
-    axes.plot(list(targets), list(targets.values()), drawstyle="steps-mid", **_TARGET)
+    axes.axhline(1, **_EVEN)
     axes.set_xscale("log", base=2)
-    axes.set_xticks(list(targets), [str(rows) for rows in targets])
+    counts = sorted({c.rows for c in comparisons})
+    axes.set_xticks(counts, list(map(str, counts)))
     axes.set_xlabel("rows (each point is the worse group size)")
     _ratio_axis(axes, title)
 
@@ -63,18 +63,18 @@ def _by_format(axes: Axes, comparisons: Sequence[Comparison]) -> None:
     shape = max(comparisons, key=lambda c: c.depth * c.columns).shape
     comparisons = [c for c in comparisons if c.shape == shape]
     names = list(dict.fromkeys(c.case for c in comparisons))
-    series = [("int8", GGML, "o"), ("int8", BANDWIDTH, "s"), ("float", DENSE, "^")]
+    series = [("int8", GGML, "o"), ("float", DENSE, "^")]
     for index, (activations, against, marker) in enumerate(series):
         chosen = [c for c in comparisons if (c.activations, c.against) == (activations, against)]
         if chosen:
-            places = [names.index(c.case) + (index - 1) / 6 for c in chosen]
-            label = f"{activations}: {chosen[0].target:g}x {against}"
+            places = [names.index(c.case) + (index - 0.5) / 6 for c in chosen]
+            label = f"{activations} activations,\nover {against}"
             style = {"color": _COLORS[index], "markersize": 5, "label": label}
-            axes.plot(places, [c.ratio / c.target for c in chosen], marker, **style)
-    axes.axhline(1, **_TARGET)
+            axes.plot(places, [c.ratio for c in chosen], marker, **style)
+    axes.axhline(1, **_EVEN)
     axes.set_xticks(range(len(names)), names, rotation=35, ha="right", rotation_mode="anchor")
     axes.legend(**_BESIDE)
-    _ratio_axis(axes, f"Other formats at one row of {shape}: speed over each target")
+    _ratio_axis(axes, f"Other formats at one row of {shape}")
 
 
 def draw(results: Results, path: Path) -> None:
