@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxq.codes.formats import FloatFormat
@@ -103,3 +104,18 @@ def finite_values(codes: jax.Array, format: FloatFormat) -> jax.Array:
     if format.signed:
         bits |= codes << 32 - format.bits & -(1 << 31)
     return from_bits(bits)
+
+
+def fits_float16(format: FloatFormat) -> bool:
+    """Whether `through_float16` serves a tensor's format. Exponent 31 would be Inf there."""
+    return max(format.max_code >> format.mantissa_bits, abs(format.bias)) < 31
+
+
+def through_float16(tops: jax.Array, format: FloatFormat) -> jax.Array:
+    """`finite_values` over `2**(15 - bias)`, for codes in the top bits of 16.
+
+    They are moved into a float16, which a CPU widens in one instruction.
+    """
+    mask = np.uint16(0x8000 | format.magnitude_mask << 10 - format.mantissa_bits).view(np.int16)
+    halves = lax.bitcast_convert_type(tops, jnp.int16) >> 5 - format.exponent_bits & mask
+    return lax.bitcast_convert_type(halves, jnp.float16).astype(jnp.float32)

@@ -125,6 +125,7 @@ def _wide_size(rows: int, length: int, lines: int, q: QuantizedTensor) -> int:
         return lines
     line_bytes = _line_bytes(rows, length, 4)
     brief = rows <= FEW_ROWS and rows * q.size <= _ONE_THREAD_PRODUCTS
+    brief &= q.layout.format.ladder is not None  # Other formats take long to decode.
     if brief and NARROWEST_TILE * line_bytes < _SHARED_BYTES:
         step, most = NARROWEST_TILE, (_SHARED_BYTES - 1) // line_bytes
     else:

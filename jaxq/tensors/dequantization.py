@@ -32,6 +32,14 @@ def grouped_values(q: QuantizedTensor) -> jax.Array:
     return _scaled(values, q, lambda part: jnp.expand_dims(part, q.layout.axis))
 
 
+def _values(q: QuantizedTensor) -> jax.Array:
+    """`q` as float32."""
+    values = q.layout.merge(grouped_values(q))
+    if q.basis is not None:
+        values = q.basis.leave(values, q.basis.outlier_rows, q.layout.axis)
+    return q.layout.swap(values)
+
+
 def _look_up(q: QuantizedTensor, rows: ArrayLike | Sequence[int] | slice) -> jax.Array:
     """Look up entries of the first axis as floats, without dequantizing the others.
 
@@ -63,8 +71,7 @@ def _dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
     # The barrier keeps JAX 0.10 from folding a closed-over tensor into a float constant.
     q, layout, axis = lax.optimization_barrier(q), q.layout, q.axis
     if q.basis is not None:
-        values = q.basis.leave(layout.merge(grouped_values(q)), q.basis.outlier_rows, layout.axis)
-        return _cast(layout.swap(values), dtype)
+        return _cast(_values(q), dtype)
 
     def arrange(part: jax.Array) -> jax.Array:
         return lax.optimization_barrier(jnp.expand_dims(layout.swap(part), axis))
@@ -123,7 +130,7 @@ def _gather(q: QuantizedTensor, rows: jax.Array) -> jax.Array:
     else:
         chosen = jax.tree.map(lambda a: take(flat, a) if a.shape[axis] > 1 else a, q)
         chosen = dataclasses.replace(chosen, words=take(flat, q.words))
-        values = _dequantize(chosen, np.dtype(np.float32))
+        values = _values(chosen)
     values = jnp.where(valid.reshape(-1, *[1] * (q.ndim - 1)), _cast(values, q.dtype), jnp.nan)
     return values.reshape(*rows.shape, *q.shape[1:])
 

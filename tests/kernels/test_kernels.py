@@ -128,7 +128,8 @@ def test_every_finite_code_goes_through_float16_exactly(format):
     values = values[np.isfinite(values)]
     q = jaxq.from_codes(np.tile(values, (32, 1)), format, 1.0)
     x = np.eye(32, dtype=np.float32)[[2, 21]]
-    np.testing.assert_array_equal(jax.jit(float_rows)(x, q), np.tile(np.float32(values), (2, 1)))
+    for kernel in (float_rows, functools.partial(by_columns, tiling=TILING)):
+        np.testing.assert_array_equal(jax.jit(kernel)(x, q), np.tile(np.float32(values), (2, 1)))
 
 
 @pytest.mark.parametrize("group_size", [32, "channel"])

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.codes.formats import Format
+from jaxq.codes import minifloat
+from jaxq.codes.formats import FloatFormat, Format
 from jaxq.kernels.fields import middle_field, split_blocks
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.support.fences import FUSES_THROUGH_BARRIERS
@@ -117,7 +118,19 @@ def decoder(dtype: Any, format: Format) -> Decode:
     """How to fill a tile for x of `dtype`."""
     if dtype == jnp.int8:
         return lambda fields, _: (fields - middle_field(format)).astype(jnp.int8)
-    return lambda fields, grid: apply_grid(field_values(fields, format), grid)
+    return lambda fields, grid: apply_grid(_values(fields, format), grid)
+
+
+def _values(fields: jax.Array, format: Format) -> jax.Array:
+    anywhere = functools.partial(field_values, format=format)
+    if not (isinstance(format, FloatFormat) and minifloat.fits_float16(format)):
+        return anywhere(fields)
+
+    def on_cpu(fields: jax.Array) -> jax.Array:
+        tops = fields.astype(jnp.int16) << 16 - format.bits
+        return minifloat.through_float16(tops, format) * 2.0 ** (15 - format.bias)
+
+    return lax.platform_dependent(fields, cpu=on_cpu, default=anywhere)
 
 
 def padded(x: jax.Array, layout: Layout) -> jax.Array:
