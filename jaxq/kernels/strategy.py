@@ -57,7 +57,8 @@ class _RowKernel:
                 x, q = halves
         if budget.is_too_wide(q, len(x), self.row_bytes(q)):
             return budget.in_column_pieces(self, *whole)
-        return budget.in_row_pieces(self.run, self.rows_at_once(q), x, q)
+        # A piece of columns has a budget of its own, which one row's tables may pass.
+        return budget.in_row_pieces(self.run, max(self.rows_at_once(q), 1), x, q)
 
 
 _INT32 = _RowKernel(int32_rows, int32_row_bytes)

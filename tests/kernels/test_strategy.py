@@ -62,6 +62,11 @@ def test_a_very_wide_matrix_is_taken_in_pieces_of_columns(monkeypatch):
     np.testing.assert_allclose(np.float32(x) @ q, x @ codes / 2, atol=1e-3)
 
 
+def test_a_table_format_fits_the_pieces_of_a_vocabulary():
+    q = weight(2048, 128_256, format="nf4")
+    assert temporary_bytes(lambda x, q: x @ q, shaped(1, 2048), q) < 4 * q.size / 8
+
+
 @pytest.mark.parametrize("rows", [1, 40])
 def test_two_quantized_operands_keep_the_larger_packed(rows):
     x, q = weight(rows, 2048, format="int8", axis=-1), weight(2048, 2048, group_size="channel")
