@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
@@ -67,19 +66,17 @@ def wrap(
 
 
 def _shared(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
-    """`interpreted`, once for all calls of `wrap` on one function."""
-    owner, method = (fn.__self__, fn.__func__) if inspect.ismethod(fn) else (fn, None)
+    """`interpreted`, once for all calls of `wrap` on one function.
+
+    As under `jax.jit`, each `model.method` is a new function, since `model` may have changed.
+    """
     try:
-        reference = weakref.WeakMethod(fn) if method else weakref.ref(fn)
-        key = id(owner), hash(owner), method, repr(policy)
+        reference, key = weakref.ref(fn), (id(fn), hash(fn), repr(policy))
     except TypeError:  # It is unhashable, or takes no weak reference.
-        key = None
-    # A method reads its object, which may have changed unless that is hashed by value.
-    if key is None or (method and type(owner).__hash__ is object.__hash__):
         return interpreted(_counting(lambda: fn), policy)
     if key not in _COMPILED:
         _COMPILED[key] = interpreted(_counting(reference), policy)
-        weakref.finalize(owner, _COMPILED.pop, key)
+        weakref.finalize(fn, _COMPILED.pop, key, None)
     return _COMPILED[key]
 
 

@@ -338,19 +338,18 @@ def test_wrapping_a_function_again_traces_nothing_and_does_not_keep_it_alive():
     assert reference() is None
 
 
-@pytest.mark.parametrize("frozen", [True, False])
-def test_a_method_is_traced_again_only_if_its_object_can_change(frozen):
-    traces = []
-
-    @dataclasses.dataclass(frozen=frozen, eq=frozen)
+def test_wrapping_a_method_again_sees_what_changed_in_its_object():
+    @dataclasses.dataclass(frozen=True)
     class Model:
-        def apply(self):
-            traces.append(None)
+        gain: object
 
-    model = Model()
-    for _ in range(2):
-        jaxq.wrap(model.apply)()
-    assert len(traces) == (1 if frozen else 2)
+        def apply(self):
+            return self.gain.value
+
+    model = Model(type("Gain", (), {"value": 1})())
+    assert jaxq.wrap(model.apply)() == 1
+    model.gain.value = 2
+    assert jaxq.wrap(model.apply)() == 2
 
 
 def test_a_number_that_keeps_changing_is_pointed_out():
