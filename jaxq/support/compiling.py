@@ -15,7 +15,7 @@ ONE_THREAD = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():  # The import may happen inside a traced function.
     _UNTRACED = get_opaque_trace_state()
 
 
