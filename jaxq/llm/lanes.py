@@ -5,6 +5,7 @@ layer's operations are too short to share well between cores, so two chunks of a
 halves of a batch, each take a lane.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -26,7 +27,12 @@ def most_lanes() -> int:
 
 def on_lane(lane: int, function: Callable[..., Result], *args: Any) -> Result:
     """Lane 0 is the caller's thread, where compilation happens and Ctrl-C arrives."""
-    return _second.submit(function, *args).result() if lane else function(*args)
+    pending = None
+    if lane:
+        # Python closes every pool when the main thread ends, though other threads go on.
+        with contextlib.suppress(RuntimeError):
+            pending = _second.submit(function, *args)
+    return function(*args) if pending is None else pending.result()
 
 
 @functools.cache

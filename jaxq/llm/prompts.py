@@ -41,7 +41,8 @@ def _hidden_states(
     for starts, size in _rounds(len(tokens)):
         # Padding is harmless: no token attends to later slots, and new tokens overwrite them.
         padded = np.pad(tokens, (0, size))
-        embedded = (decoder.embed(weights.embedding, padded[s : s + size], s) for s in starts)
+        chunks = ((padded[start : start + size], np.int32(start)) for start in starts)
+        embedded = (decoder.embed(weights.embedding, *chunk) for chunk in chunks)
         hidden, positions = map(list, zip(*embedded, strict=True))
         # As one program, a layer would take twice the memory to compile.
         attention = for_lanes(Decoder.attention, len(starts), donate_argnames="cache")

@@ -1,13 +1,14 @@
 """Greedy generation through the cache, against whole forward passes."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
 
 from jaxq import llm
-from jaxq.llm import generation
+from jaxq.llm import generation, lanes
 
 PROMPT = [5, 17, 42]
 
@@ -71,6 +72,15 @@ def test_a_batch_in_two_lanes_is_each_prompt_alone(llama):
     model, prompts = llm.load(llama.save()), [PROMPT, [7], list(range(9)), [3, 4]]
     expected = [reference_continuation(llama, prompt, 6) for prompt in prompts]
     assert model.generate_batch(prompts, 6) == expected
+
+
+def test_a_thread_that_outlives_the_main_one_still_generates(llama, monkeypatch):
+    closed = ThreadPoolExecutor(1)
+    closed.shutdown()  # As Python leaves every pool then.
+    monkeypatch.setattr(lanes, "_second", closed)
+    prompt = list(range(9))
+    expected = reference_continuation(llama, prompt, 6)
+    assert llm.load(llama.save()).generate_tokens(prompt, 6) == expected
 
 
 def test_a_seed_repeats_the_draws_and_sequences_differ(llama):
