@@ -24,6 +24,7 @@ from jaxq.contraction import (
 )
 from jaxq.kernels.strategy import Activations
 from jaxq.quantization.from_floats import quantize
+from jaxq.support.compiling import wide_jit
 from jaxq.support.sharding import compiler_sharded, resharded
 from jaxq.tensors.tensor import QuantizedTensor
 
@@ -150,7 +151,7 @@ def _float_dtype(operands: list[Any]) -> np.dtype[Any]:
     return jnp.result_type(*floats) if floats else np.dtype(np.float32)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(wide_jit, static_argnums=(3, 4))
 def _dot(a: Any, b: Any, bias: jax.Array | None, activations: Activations, dtype: Any) -> jax.Array:
     result_shape(a.shape, b.shape)
     product = functools.partial(_product, activations=activations, dtype=dtype)

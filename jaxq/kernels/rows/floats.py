@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxq.codes.formats import FloatFormat, Format
+from jaxq.codes.minifloat import fits_float16, through_float16
 from jaxq.codes.packing import resize
 from jaxq.codes.rounding import as_bits, from_bits
 from jaxq.kernels import budget
@@ -112,11 +112,7 @@ def _decoder(layout: Layout) -> _Decoder:
     format = layout.format
     if format.ladder is not None:
         return _masked(layout)
-    # A float16 has numbers below exponent 31. Its bias may differ a little, as x takes that on.
-    if (
-        isinstance(format, FloatFormat)
-        and max(format.max_code >> format.mantissa_bits, abs(format.bias)) < 31
-    ):
+    if isinstance(format, FloatFormat) and fits_float16(format):
         return _through_float16(layout, format)
 
     def values(words: list[jax.Array], _: Any) -> list[jax.Array]:
@@ -157,14 +153,10 @@ def _masked(layout: Layout) -> _Decoder:
 
 
 def _through_float16(layout: Layout, format: FloatFormat) -> _Decoder:
-    """Small floats. Their bits are moved into a float16, which CPUs widen in one instruction."""
-    gap = 5 - format.exponent_bits
-    mask = np.uint16(0x8000 | format.magnitude_mask << 10 - format.mantissa_bits).view(np.int16)
+    """Small floats. The difference from float16's bias moves into x."""
 
     def values(words: list[jax.Array], _: Any) -> list[jax.Array]:
-        fields = aligned(words, layout, 16 - format.bits)
-        halves = (lax.bitcast_convert_type(f, jnp.int16) >> gap & mask for f in fields)
-        return [lax.bitcast_convert_type(h, jnp.float16).astype(jnp.float32) for h in halves]
+        return [through_float16(top, format) for top in aligned(words, layout, 16 - format.bits)]
 
     factor = np.float32(2.0 ** (15 - format.bias))
     return _Decoder(lambda members: members * factor, values, jnp.uint16)
