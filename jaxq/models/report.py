@@ -26,7 +26,8 @@ class Row(NamedTuple):
     """One tensor.
 
     Attributes:
-        path, shape, format: Which it is, and how it is stored.
+        path: Its `/`-joined keys in the tree.
+        format: The name of its format, or of its dtype if it is an array.
         bits: For each value, scales included.
         error: The RMS difference from the original, relative to the original's RMS.
         nbytes: Its memory, or 0 if an earlier row has the same array.
