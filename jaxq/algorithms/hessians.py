@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
 
 from jaxq.codes import checks
 from jaxq.tensors.basis import exact_matmul
@@ -69,4 +68,6 @@ def corrected(weight: jax.Array, hessian: jax.Array, drift: jax.Array) -> jax.Ar
 
     `drift` is `x.T @ (clean - x)`, and `hessian` is damped.
     """
-    return weight + cho_solve((cholesky(hessian), True), exact_matmul(drift, weight))
+    return weight + jax.scipy.linalg.cho_solve(
+        (cholesky(hessian), True), exact_matmul(drift, weight)
+    )
