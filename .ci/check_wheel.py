@@ -26,7 +26,8 @@ def error_of(feature: Callable[[], object]) -> str:
 
 installed = Path(jaxq.__file__).resolve().parent
 assert installed != CHECKOUT / "jaxq"
-assert not (odd := files_in(installed) ^ files_in(CHECKOUT / "jaxq")), odd
+odd = files_in(installed) ^ files_in(CHECKOUT / "jaxq")
+assert odd == {Path("cli/launcher.py")}, odd  # That one lies beside the package.
 
 with tempfile.TemporaryDirectory() as folder:
     gguf, onnx = Path(folder, "model.gguf"), Path(folder, "model.onnx")

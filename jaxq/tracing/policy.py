@@ -45,9 +45,9 @@ class Policy:
 
     def remedy(self, path: str) -> str:
         rule = re.sub(r"^argument [^/]*/?", "", path)
+        how = f" with rules={{{rule!r}: None}}" if rule else ""
         return (
-            f"Leave it in float with rules={{{rule!r}: None}}, or pass on_dequantize='allow' to "
-            "dequantize it on every call"
+            f"Leave it in float{how}, or pass on_dequantize='allow' to dequantize it on every call"
         )
 
     def has_range(self, path: str) -> bool:

@@ -2,7 +2,9 @@
 
 import io
 import json
+import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from safetensors.numpy import load_file
 
 import jaxq
 from jaxq import llm
-from jaxq.cli import main
+from jaxq.cli import launcher, main
 
 
 @pytest.fixture
@@ -109,6 +111,22 @@ def test_missing_extra(run, llama, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     code, _, err = run("generate", llama.save(), "w1")
     assert (code, err.count("\n"), "jaxq[llm]" in err) == (1, 1, True)
+
+
+def test_interrupt_while_jax_is_imported():
+    program = f"""
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == "jax":
+            signal.raise_signal(signal.SIGINT)
+sys.meta_path.insert(0, Interrupter())
+runpy.run_path({launcher.__file__!r})["main"]()
+"""
+    root = Path(launcher.__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=root)
+    assert (done.returncode, done.stderr) == (130, b"jaxq: interrupted\n")
 
 
 def test_interrupt(run, monkeypatch):
