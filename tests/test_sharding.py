@@ -72,6 +72,19 @@ def test_rounded_and_quantized_activations_on_a_mesh(split):
         assert np.linalg.norm(result - x @ w) < 0.02 * np.linalg.norm(x @ w)
 
 
+def test_few_rounded_rows_times_int8_under_shard_map():
+    x, _, w = operands(2)
+    *in_specs, out_specs = SPLITS["columns"]
+    by_hand = jax.shard_map(
+        lambda x, q: jaxq.dot(x, q, activations="int8"),
+        mesh=mesh_of(AxisType.Auto),
+        in_specs=tuple(in_specs),
+        out_specs=out_specs,
+    )
+    result = jax.jit(by_hand)(x, jaxq.quantize(w, "int8", group_size=32))
+    assert np.linalg.norm(result - x @ w) < 0.02 * np.linalg.norm(x @ w)
+
+
 def test_vmap_over_a_batch_that_is_split():
     x, q, w = operands(4)
     mesh = mesh_of(AxisType.Explicit)

@@ -5,6 +5,7 @@ import operator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxq.codes.formats import Format
 from jaxq.codes.packing import resize, split_axis
@@ -30,6 +31,11 @@ def centred_ladder(format: Format) -> tuple[int, int]:
     assert format.ladder is not None
     first, rung = format.ladder
     return first + rung * middle_field(format), rung
+
+
+def high_half(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Of int16 `a * b`. `lax.mulhi` is no faster, and fails under `shard_map` in JAX 0.10."""
+    return (a.astype(jnp.int32) * b.astype(jnp.int32) >> 16).astype(jnp.int16)
 
 
 def split_blocks(x: jax.Array, layout: Layout) -> jax.Array:

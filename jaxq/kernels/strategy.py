@@ -110,8 +110,8 @@ def choose_kernel(
             rounds &= rows < min(crossovers.int8_tiles, _MOST_SMALL_ROUNDED_ROWS)
         if rounds and rows >= crossovers.int8_tiles and depth <= LONGEST_DEPTH:
             # A fast dot ends so soon that handing each tile to the threads costs more than misses.
-            caches = 3 if has_fast_dots() else 1
-            tiling = budget.tiling(rows, depth, q, platform, itemsize=1, share=0.8, caches=caches)
+            caches, share = (3, 0.55) if has_fast_dots() else (1, 0.8)
+            tiling = budget.tiling(rows, depth, q, platform, 1, share, caches)
             if tiling.size >= min(columns, budget.NARROWEST_TILE):
                 fallback = budget.tiling(1, depth, q, platform, itemsize=4, share=0.2)
                 # The library's dot takes several times as long on some widths, such as 80.

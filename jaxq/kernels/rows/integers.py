@@ -18,6 +18,7 @@ from jaxq.kernels.fields import (
     aligned,
     centred_ladder,
     find_pieces,
+    high_half,
     middle_field,
 )
 from jaxq.kernels.loops import own_loop
@@ -142,7 +143,7 @@ def _high_totals(codes: jax.Array, q: QuantizedTensor) -> jax.Array:
         fields = aligned(signed, layout, 16 - bits)
         tops = (field.astype(jnp.int16) & -(1 << 16 - bits) for field in fields)
         products = [
-            lax.mulhi(top, jnp.broadcast_to(multiplier.astype(jnp.int16), top.shape))
+            high_half(top, multiplier.astype(jnp.int16))
             for top, multiplier in zip(tops, multipliers, strict=True)
         ]
         return add([-p if index % 2 else p for index, p in enumerate(products)])

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxq.codes.formats import Format
 from jaxq.codes.rounding import TINY
-from jaxq.kernels.fields import centred_ladder, middle_field
+from jaxq.kernels.fields import centred_ladder, high_half, middle_field
 from jaxq.kernels.loops import Index
 from jaxq.kernels.sums import fold_leading
 from jaxq.kernels.tiles import plain
@@ -103,6 +103,6 @@ def _fixed_point(grid: Grid, format: Format) -> Grid:
 def _round_ladder(fields: jax.Array, grid: Grid, format: Format) -> jax.Array:
     assert grid.offset is not None
     top = fields.astype(jnp.int16) - middle_field(format) << 16 - format.bits
-    high = lax.mulhi(top, jnp.broadcast_to(grid.scale, top.shape))
+    high = high_half(top, grid.scale)
     noise = _dither_bits(*fields.shape[:2], 1).astype(jnp.int16)
     return (high + grid.offset + noise >> _FRACTION_BITS).astype(jnp.int8)
