@@ -35,6 +35,8 @@ Kernel = Callable[[jax.Array, QuantizedTensor], jax.Array]
 
 _MOST_INT32_ROWS = 6
 _MOST_SMALL_ROUNDED_ROWS = 96
+# Beside a short side, the passes of `int8_tiles` over x and the result only pay from more rows.
+_SHORT_SIDE, _SHORT_ROWS = 768, 48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +107,8 @@ def choose_kernel(
         crossovers = _crossovers(layout.format)
         if is_small_int8_by_channel(q) and not has_fast_dots():
             crossovers = crossovers._replace(float_rows=2 * crossovers.float_rows)
+        if min(depth, columns) <= _SHORT_SIDE and has_fast_dots():
+            crossovers = crossovers._replace(int8_tiles=max(crossovers.int8_tiles, _SHORT_ROWS))
         if budget.is_small(q) and not has_fast_dots():
             # Rounding many rows would cost more than it saves.
             rounds &= rows < min(crossovers.int8_tiles, _MOST_SMALL_ROUNDED_ROWS)
