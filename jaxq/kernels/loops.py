@@ -77,6 +77,11 @@ def paste(out: jax.Array, piece: jax.Array, *starts: Index) -> jax.Array:
     return lax.dynamic_update_slice(out, piece, indices, allow_negative_indices=False)
 
 
+def in_order(x: jax.Array) -> jax.Array:
+    """While the array is flat, XLA cannot undo a transpose by its choice of layout."""
+    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+
+
 def tie(x: jax.Array, weights: Result) -> tuple[jax.Array, Result]:
     """Make `weights` seem to depend on `x`.
 

@@ -75,9 +75,10 @@ def continuations(
     def tokens(steps: Sequence[_Step]) -> list[int]:
         return [token for step in steps for token in np.ravel(step.token).tolist()]
 
-    slots, size = slots_from(longest), _layers_a_call(weights.layers)
+    slots = slots_from(longest)
     steps, caches = zip(*map(begin, groups), strict=True)
     yield tokens(steps)
+    size = _layers_a_call(weights.layers)
     for position in range(longest, longest + count - 1):
         if position == slots:
             slots = slots_from(position)

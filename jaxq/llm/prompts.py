@@ -38,9 +38,9 @@ def _hidden_states(
     decoder: Decoder, weights: Weights, tokens: Tokens, cache: list[LayerCache]
 ) -> Iterator[tuple[int, jax.Array]]:
     """Each chunk's start and result. The second lane follows the first, a layer behind."""
+    # Padding is harmless: no token attends to later slots, and new tokens overwrite them.
+    padded = np.pad(tokens, (0, _CHUNKS[-1]))
     for starts, size in _rounds(len(tokens)):
-        # Padding is harmless: no token attends to later slots, and new tokens overwrite them.
-        padded = np.pad(tokens, (0, size))
         chunks = ((padded[start : start + size], np.int32(start)) for start in starts)
         embedded = (decoder.embed(weights.embedding, *chunk) for chunk in chunks)
         hidden, positions = map(list, zip(*embedded, strict=True))

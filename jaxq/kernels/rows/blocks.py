@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxq.kernels.fields import split_blocks
-from jaxq.kernels.loops import own_loop
+from jaxq.kernels.loops import in_order, own_loop
 from jaxq.kernels.sums import add, largest_divisor, sum_leading
 from jaxq.tensors.grid import Grid
 from jaxq.tensors.layout import Layout
@@ -38,9 +38,7 @@ def in_half_blocks(x: jax.Array, q: QuantizedTensor) -> tuple[jax.Array, Quantiz
 
 def by_member(x: jax.Array, layout: Layout) -> jax.Array:
     """`[M, K]` as `[member, M * block]`."""
-    blocks = split_blocks(x, layout).reshape(-1, layout.block_size)
-    # While the array is flat, XLA cannot undo the transpose by its choice of layout.
-    return lax.optimization_barrier(blocks.T.ravel()).reshape(layout.block_size, -1)
+    return in_order(split_blocks(x, layout).reshape(-1, layout.block_size).T)
 
 
 def mean_magnitude(members: jax.Array) -> jax.Array:

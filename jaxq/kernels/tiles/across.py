@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq.codes.packing import split_axis
-from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
+from jaxq.kernels.loops import Index, cut, in_order, in_pieces, own_loop, paste
 from jaxq.kernels.sums import add, largest_divisor
 from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.plain import Tiling
@@ -64,19 +64,14 @@ def _tiles_first(x: jax.Array, q: QuantizedTensor, most: int, tiling: Tiling) ->
     """`(q.T @ x.T).T`. The library reads a left operand where it lies, and copies a right one."""
     block, blocks = q.layout.block_size, q.layout.blocks
     decode, parts = plain.decoder(x.dtype, q.layout.format), math.gcd(block, tiling.parts)
-    columns = jnp.stack([_in_order(plain.widened(x).T)] * parts)
+    columns = jnp.stack([in_order(plain.widened(x).T)] * parts)
 
     def fill(out: jax.Array, start: Index, count: int) -> jax.Array:
         tile = plain.block_tile(q, start, count, decode).reshape(parts, -1, x.shape[1])
         product = plain.multiply(jnp.matmul, tile, columns, tiling)
         return paste(out, product.reshape(-1, len(x)), start * block, 0)
 
-    return _in_order(in_pieces(fill, plain.empty_result(x, blocks * block).T, blocks, most)).T
-
-
-def _in_order(x: jax.Array) -> jax.Array:
-    """While the array is flat, XLA cannot undo a transpose by its choice of layout."""
-    return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+    return in_order(in_pieces(fill, plain.empty_result(x, blocks * block).T, blocks, most)).T
 
 
 def _folded(row: jax.Array, q: QuantizedTensor, start: Index, count: int) -> jax.Array:
