@@ -60,7 +60,7 @@ def watch(
 ) -> Any:
     """`apply(params, *args)`, with `policy` told of each use of the leaves that have a name."""
     views = [leaf if n is None else View.of(leaf, n) for leaf, n in zip(leaves, names, strict=True)]
-    interpreter = Interpreter(policy)
+    interpreter = Interpreter.of(policy, [views, *args])
     result = interpreter.call(apply, structure.unflatten(views), *args)
     results = jax.tree.leaves(result, is_view)
     for view in filter(is_view, results):

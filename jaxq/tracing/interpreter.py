@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxq.tensors.regrouping import SplitGroupError
 from jaxq.tracing import jaxprs
 from jaxq.tracing.joined import Joined, is_view, views_in
+from jaxq.tracing.mixed import Mixed
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.rows import Rows, added_table
 from jaxq.tracing.rules.table import RULES, Kind
@@ -21,31 +22,42 @@ from jaxq.tracing.view import NoRuleError, View
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
     policy: Policy
-    rows: Rows = dataclasses.field(default_factory=Rows)
+    rows: Rows
+
+    @classmethod
+    def of(cls, policy: Policy, arguments: Iterable[Any]) -> "Interpreter":
+        """One for a function that is to be called with these `arguments`."""
+        models = [argument for argument in arguments if views_in(argument)]
+        return cls(policy, Rows(jax.tree.leaves(models, is_view)))
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(*args)`, where it sees floats in the place of each view."""
         leaves, structure = jax.tree.flatten(args, is_view)
         views = list(filter(is_view, leaves))
-        outputs: list[Any] = []
+        outlines: list[Mixed] = []
 
         def on_floats(*floats: jax.Array) -> list[jax.Array]:
             supply = iter(floats)
             inputs = [next(supply) if is_view(leaf) else leaf for leaf in leaves]
-            result = function(*jax.tree.unflatten(structure, inputs))
-            outputs[:] = jax.tree.flatten(result)
-            return [leaf for leaf in outputs[0] if isinstance(leaf, jax.Array)]
+            result = Mixed.of(function(*jax.tree.unflatten(structure, inputs)), jax.Array)
+            outlines.append(dataclasses.replace(result, arrays=[]))
+            return result.arrays
 
         jaxpr = jax.make_jaxpr(on_floats)(*map(_float_type, views))
-        supply = iter(self.evaluate(jaxpr, *views))
-        results = [next(supply) if isinstance(leaf, jax.Array) else leaf for leaf in outputs[0]]
-        return jax.tree.unflatten(outputs[1], results)
+        return dataclasses.replace(outlines[0], arrays=self.evaluate(jaxpr, *views)).tree()
 
     def evaluate(self, jaxpr: Any, *args: Any) -> list[Any]:
         jaxpr, constants = jaxprs.opened(jaxpr)
         values = dict(zip(jaxpr.constvars, constants, strict=True))
         values.update(zip(jaxpr.invars, args, strict=True))
         return jaxprs.evaluate(jaxprs.live_equations(jaxpr), values, jaxpr.outvars, self._apply)
+
+    def results(
+        self, eqn: JaxprEqn, jaxpr: Any, outer: Sequence[Any], inner: Sequence[Any], why: str
+    ) -> list[Any]:
+        """Evaluate a body of `eqn` that must return arrays. It has `inner` for `outer` operands."""
+        self.rows.enter(outer, inner)
+        return self.rows.leave(eqn, self.floats(self.evaluate(jaxpr, *inner), eqn, why))
 
     def floats(self, values: Sequence[Any], eqn: JaxprEqn, why: str = "") -> list[Any]:
         """`values` with each view as an array, if the policy lets it."""
@@ -69,14 +81,18 @@ class Interpreter:
         return array
 
     def _apply(self, eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
+        results = self._dispatch(eqn, args)
+        self.rows.note(eqn, args, results)
+        return results
+
+    def _dispatch(self, eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
         if not any(map(is_view, args)):
             return self._on_arrays(eqn, args)
         if (table := added_table(eqn, args)) is not None:
             for view in views_in(table):
                 self.policy.on_floats(dataclasses.replace(view, is_rows=True), jaxprs.use_of(eqn))
-            results = jaxprs.bind(eqn, *(table.floats() if x is table else x for x in args))
-            self.rows.start(results[0], table, jaxprs.use_of(eqn))
-            return results
+            self.rows.start(array := table.floats(), table, jaxprs.use_of(eqn))
+            return self._on_arrays(eqn, [array if x is table else x for x in args])
         joined = next((x for x in args if isinstance(x, Joined)), None)
         try:
             return self._by_rule("joined" if joined else "view", eqn, args, joined)
@@ -85,7 +101,7 @@ class Interpreter:
         if not any(x is culprit for x in args):
             return self._on_arrays(eqn, self.floats(args, eqn, why))
         (array,) = self.floats([culprit], eqn, why)
-        return self._apply(eqn, *(array if x is culprit else x for x in args))
+        return self._dispatch(eqn, [array if x is culprit else x for x in args])
 
     def _by_rule(
         self, kind: Kind, eqn: JaxprEqn, args: Sequence[Any], culprit: Any = None

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 # An equation's line is then the user's.
 source_info_util.register_exclusion(os.path.dirname(__file__))
@@ -15,6 +15,8 @@ source_info_util.register_exclusion(os.path.dirname(__file__))
 # Primitives that give the results of their `body`.
 PLAIN_CALLS = ("jit", "closed_call", "call", "eval_jaxpr")
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+# Primitives that multiply by a matrix, or look rows up in one.
+MATRIX_USES = ("dot_general", "conv_general_dilated", "ragged_dot_general", "gather")
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -25,6 +27,12 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 def body(eqn: JaxprEqn) -> Any:
     """The jaxpr that a call evaluates."""
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def holds(eqn: JaxprEqn, primitives: Collection[str]) -> bool:
+    """Whether `eqn`, or an equation anywhere inside it, is one of the `primitives`."""
+    inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
+    return eqn.primitive.name in primitives or any(holds(each, primitives) for each in inner)
 
 
 def variables(atoms: Sequence[Any]) -> list[Any]:
@@ -66,8 +74,8 @@ def evaluate(
     for eqn in eqns:
         # New equations get the line and the name of the one that they stand for.
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        place = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-        with place, eqn.ctx.manager:
+        traceback = eqn.source_info.traceback if _line(eqn.source_info) else None
+        with source_info_util.user_context(traceback, name_stack=names), eqn.ctx.manager:
             values.update(zip(eqn.outvars, apply(eqn, *map(read, eqn.invars)), strict=True))
     return list(map(read, wanted))
 
@@ -94,8 +102,13 @@ def form(eqns: Sequence[JaxprEqn], given: Sequence[Any], wanted: Sequence[Any]) 
 
 def use_of(eqn: JaxprEqn) -> str:
     """The operation, with its file's name, line and function."""
-    line = os.path.basename(source_info_util.summarize(eqn.source_info))
+    line = _line(eqn.source_info) or _line(source_info_util.current())
     return f"{eqn.primitive.name} at {line}" if line else eqn.primitive.name
+
+
+def _line(source_info: Any) -> str:
+    """Empty inside a function of JAX's, such as `jnp.pad`, where the caller's line must serve."""
+    return os.path.basename(source_info_util.summarize(source_info))
 
 
 def result_type(eqn: JaxprEqn) -> Any:

@@ -23,9 +23,9 @@ class Mixed:
     structure: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, tree: Any) -> "Mixed":
+    def of(cls, tree: Any, kinds: Any = _TRACED) -> "Mixed":
         leaves, structure = jax.tree.flatten(tree)
-        is_array = [isinstance(x, _TRACED) for x in leaves]
+        is_array = [isinstance(x, kinds) for x in leaves]
         pairs = list(zip(leaves, is_array, strict=True))
         # With its type, 1 is not taken for 1.0 or True.
         others = tuple(None if traced else (leaf, type(leaf)) for leaf, traced in pairs)

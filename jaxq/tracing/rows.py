@@ -2,11 +2,13 @@
 
 An embedding's rows and a position table are activations. `(w[:n] / 8).T` in a product is the
 weight itself, rebuilt. Only what happens to the rows later tells the two apart.
+
+`(x + w[:n]) @ v` and `(w[:n] + delta) @ x` even have the same trace, and differ in their `sources`.
 """
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,76 +17,119 @@ from jax.extend.core import JaxprEqn
 from jaxq.tracing import jaxprs
 from jaxq.tracing.joined import is_view, views_in
 from jaxq.tracing.policy import Policy
+from jaxq.tracing.sources import ACTIVATIONS, PARAMETERS, ByArray, Sources
 from jaxq.tracing.view import View
 
-_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 # A small model looks up most of its vocabulary in an ordinary sentence.
 _FEW_VALUES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Origin:
-    """`is_summed` says that another matrix was added, which may be activations or an update."""
+    """The weight, without its arrays, and the use that turned its rows into floats.
+
+    Attributes:
+        is_summed: Whether an input was added, which may be activations or an update.
+        is_fresh: Whether that sum has met no other array yet.
+    """
 
     view: View
     use: str
     is_summed: bool = False
+    is_fresh: bool = False
 
 
 class Rows:
-    """The arrays that are still just some of a weight, perhaps scaled or rearranged."""
+    """The arrays that are still just some of a weight, perhaps scaled, updated or rearranged."""
 
-    def __init__(self) -> None:
-        # Holding each array keeps its id from being used again.
-        self._followed: dict[int, tuple[Any, _Origin]] = {}
+    def __init__(self, parameters: Iterable[Any]) -> None:
+        self._sources = Sources(parameters)
+        self._origins: ByArray[_Origin] = ByArray()
+        self._leaving: dict[int, dict[int, _Origin]] = {}
 
     def __contains__(self, x: object) -> bool:
-        return id(x) in self._followed
+        return self._origins.get(x) is not None
 
     def start(self, array: jax.Array, source: Any, use: str) -> None:
         """Follow an `array` that was made for `use`, if it is mostly the matrices in `source`."""
-        views = [view for view in views_in(source) if _rank(view) > 1 and not view.is_zero]
-        if views and _is_near(array.size, sum(math.prod(view.shape) for view in views)):
-            whole = dataclasses.replace(views[0], is_rows=False)
-            self._followed[id(array)] = array, _Origin(whole, use)
+        self._sources.set(array, PARAMETERS)
+        self._start(array, source, use)
 
     def start_look_up(self, rows: Any, view: View, use: str) -> None:
         """Follow looked-up `rows` that are much like the matrix itself, as a permutation's are."""
         if not is_view(rows) and rows.ndim == 2 and rows.size >= _FEW_VALUES:
-            self.start(rows, view, use)
+            self._start(rows, view, use)
+
+    def _start(self, array: jax.Array, source: Any, use: str) -> None:
+        views = [view for view in views_in(source) if _rank(view) > 1 and not view.is_zero]
+        if views and _is_near(array.size, sum(math.prod(view.shape) for view in views)):
+            whole = dataclasses.replace(jax.tree.map(jax.typeof, views[0]), is_rows=False)
+            self._origins.set(array, _Origin(whole, use))
 
     def enter(self, outer: Sequence[Any], inner: Sequence[Any]) -> None:
         """Follow a call's operands into its body."""
         for old, new in zip(outer, inner, strict=True):
-            if old in self:
-                self._followed[id(new)] = new, self._followed[id(old)][1]
+            self._sources.set(new, self._sources.of(old))
+            self._origins.set(new, self._origins.get(old))
+
+    def enter_loop(self, start: Sequence[Any], carry: Sequence[Any]) -> None:
+        """What a loop carries is an input of its body, unless it starts as rows."""
+        self.enter([x if x in self else None for x in start], carry)
+
+    def leave(self, eqn: JaxprEqn, results: list[Any]) -> list[Any]:
+        """Follow the first `results` of a call's body out to those of the call."""
+        origins = {place: own for place, x in enumerate(results) if (own := self._origins.get(x))}
+        self._leaving.setdefault(id(eqn), {}).update(origins)
+        return results
+
+    def note(self, eqn: JaxprEqn, args: Sequence[Any], results: Sequence[Any]) -> None:
+        """Take note of any equation, once it has its results."""
+        self._sources.note(eqn, args, results)
+        for place, origin in self._leaving.pop(id(eqn), {}).items():
+            self._origins.set(results[place], origin)
 
     def follow(
         self, policy: Policy, eqn: JaxprEqn, args: Sequence[Any], results: Sequence[Any]
     ) -> None:
-        """Take note of an equation on arrays alone."""
-        origins = [self._followed[id(arg)][1] if arg in self else None for arg in args]
-        name, sizes = eqn.primitive.name, [jaxprs.size(var) for var in eqn.invars]
+        """Follow rows through an equation on arrays alone, or tell `policy` of a matrix."""
+        origins, sizes = list(map(self._origins.get, args)), list(map(jaxprs.size, eqn.invars))
         for side, (origin, size) in enumerate(zip(origins, sizes, strict=True)):
             if origin is None:
                 continue
-            pairs = zip(origins, sizes, strict=True)
-            other = max((n for each, n in pairs if each is not origin), default=0)
-            if origin.is_summed:  # An updated matrix goes straight to the right of a product.
-                is_matrix, goes_on = name in _PRODUCTS and side == 1 and other > 1, other <= 1
-            else:
-                is_matrix, goes_on = name in (*_PRODUCTS, "gather"), True
-                if name == "add" and other >= size:
-                    goes_on = results[0].ndim == 2
-                    origin = dataclasses.replace(origin, is_summed=True)
-            if is_matrix:
-                later = f"{jaxprs.use_of(eqn)} takes the result as a matrix"
-                policy.on_floats(origin.view, f"{origin.use}, as {later}")
-            if is_matrix or not goes_on:
+            if eqn.primitive.name in jaxprs.MATRIX_USES:
+                if side < 2 and self._is_matrix(origin, eqn, args, side):
+                    later = f"{jaxprs.use_of(eqn)} takes the result as a matrix"
+                    policy.on_floats(origin.view, f"{origin.use}, as {later}")
+                continue
+            others = [i for i, each in enumerate(origins) if each is not origin and sizes[i] > 1]
+            is_sum = eqn.primitive.name == "add" and any(
+                sizes[i] >= size and self._sources.inputs(args[i]) for i in others
+            )
+            if is_sum and not origin.is_summed:
+                is_fresh = results[0].ndim == 2
+                origin = dataclasses.replace(origin, is_summed=True, is_fresh=is_fresh)
+            elif others:
+                origin = dataclasses.replace(origin, is_fresh=False)
+            is_settled = origin.is_summed and not origin.is_fresh
+            if is_settled and any(ACTIVATIONS in self._sources.of(x) for x in args):
                 continue
             for result, var in zip(results, eqn.outvars, strict=True):
-                if _is_near(jaxprs.size(var), size):
-                    self._followed[id(result)] = result, origin
+                if is_sum or _is_near(jaxprs.size(var), size):
+                    self._origins.set(result, origin)
+
+    def _is_matrix(self, origin: _Origin, eqn: JaxprEqn, args: Sequence[Any], side: int) -> bool:
+        """Whether operand number `side` of a product or a look-up is the weight in it."""
+        own, other = self._sources.inputs(args[side]), self._sources.of(args[1 - side])
+        if own and other == PARAMETERS:
+            return False
+        if not origin.is_summed:
+            return True
+        if eqn.primitive.name == "gather":
+            if not other - PARAMETERS:  # Fixed places, as of a class token.
+                return False
+        elif origin.is_fresh and side == 1:
+            return True
+        return ACTIVATIONS not in own and own.isdisjoint(other)
 
 
 def added_table(eqn: JaxprEqn, args: Sequence[Any]) -> Any:

@@ -122,7 +122,8 @@ def interpreted(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
             )
         pairs = list(zip(leaves, paths, strict=True))
         inputs = [View.of(leaf, path) if is_weight(leaf) else leaf for leaf, path in pairs]
-        interpreter, arguments = Interpreter(policy), structure.unflatten(inputs)
+        arguments = structure.unflatten(inputs)
+        interpreter = Interpreter.of(policy, [*arguments[0], *arguments[1].values()])
         result, changes = interpreter.call(with_changes, arguments, sharing)
         given = {id(view): leaf for view, leaf in zip(inputs, leaves, strict=True)}
 

@@ -24,7 +24,7 @@ def _inline(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
 def _remat(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
     def body(*inner: Any) -> list[Any]:
         interpreter.rows.enter(args, inner)
-        return interpreter.evaluate(eqn.params["jaxpr"], *inner)
+        return interpreter.rows.leave(eqn, interpreter.evaluate(eqn.params["jaxpr"], *inner))
 
     prevent_cse = eqn.params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
@@ -66,17 +66,20 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
 
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
         interpreter.rows.enter(xs, x)
+        interpreter.rows.enter_loop(first_carry, carry)
         results = interpreter.evaluate(jaxpr, *constants, *restored(carry, fixed), *x)
         carry = _carrying(interpreter, eqn, results[:count], fixed)
         # A layer's weight may be a result, as it is for the backward pass. `scan` stacks it again.
         ys = results[count:]
         packed = {i: y for i, y in enumerate(ys) if isinstance(y, View) and not y.is_rows}
         floats = _carrying(interpreter, eqn, ys, packed | returned)
+        interpreter.rows.leave(eqn, [*carry, *floats])
         return carry, restored(floats, {i: y for i, y in packed.items() if i not in returned})
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     stacked = [x.stacked() if is_view(x) else x for x in xs]
-    carry, ys = lax.scan(step, _carrying(interpreter, eqn, start, fixed), stacked, **options)
+    first_carry = _carrying(interpreter, eqn, start, fixed)
+    carry, ys = lax.scan(step, first_carry, stacked, **options)
     ys = [y.unstacked() if isinstance(y, View) else y for y in ys]
     return [*restored(carry, fixed), *restored(ys, returned)]
 
@@ -121,8 +124,9 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
         return run("cond_jaxpr", args[:first], carry)[0]
 
     def step(carry: list[Any]) -> list[Any]:
+        interpreter.rows.enter_loop(first_carry, carry)
         results = run("body_jaxpr", args[first : first + count], carry)
-        results = _carrying(interpreter, eqn, results, fixed)
+        results = interpreter.rows.leave(eqn, _carrying(interpreter, eqn, results, fixed))
         if not jaxprs.opened(eqn.params["cond_jaxpr"])[0].outvars[0].aval.shape:
             return results
         # Under `vmap`, the examples that have finished keep their values.
@@ -133,15 +137,14 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
 
         return jax.tree.map(kept, results, carry)
 
-    carry = _carrying(interpreter, eqn, start, fixed)
-    return restored(lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, carry), fixed)
+    first_carry = _carrying(interpreter, eqn, start, fixed)
+    return restored(lax.while_loop(lambda carry: jnp.any(goes_on(carry)), step, first_carry), fixed)
 
 
 @rule("cond", on=ANY)
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, index: jax.Array, *args: Any) -> list[Any]:
     def branch(jaxpr: Any, *inner: Any) -> list[Any]:
-        interpreter.rows.enter(args, inner)
-        return interpreter.floats(interpreter.evaluate(jaxpr, *inner), eqn, "a branch returns it")
+        return interpreter.results(eqn, jaxpr, args, inner, "a branch returns it")
 
     branches = [functools.partial(branch, jaxpr) for jaxpr in eqn.params["branches"]]
     if platforms := eqn.params.get("branches_platforms"):
@@ -154,16 +157,15 @@ def _cond(interpreter: Interpreter, eqn: JaxprEqn, index: jax.Array, *args: Any)
     return mapping.switch(index, branches, *args)
 
 
-@rule("shard_map")
+@rule("shard_map", on=("view", "rows"))
 def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> list[Any]:
     mesh, manual = eqn.params["mesh"], eqn.params["newly_manual_axes"]
 
     def split(arg: Any, spec: Any) -> tuple[Any, Any]:
         return arg.sharded(mesh, spec) if isinstance(arg, View) else (arg, spec)
 
-    def body(*args: Any) -> tuple[Any, ...]:
-        results = interpreter.evaluate(eqn.params["jaxpr"], *args)
-        return tuple(interpreter.floats(results, eqn, "it is returned"))
+    def body(*inner: Any) -> tuple[Any, ...]:
+        return tuple(interpreter.results(eqn, eqn.params["jaxpr"], args, inner, "it is returned"))
 
     args, specs = zip(*map(split, args, eqn.params["in_specs"]), strict=True)
     options = {"mesh": mesh, "axis_names": manual, "check_vma": eqn.params["check_vma"]}

@@ -23,8 +23,8 @@ def _custom_derivative(interpreter: Interpreter, eqn: JaxprEqn, *args: Any) -> l
     views = {index: arg for index, arg in enumerate(args) if isinstance(arg, View)}
 
     def primal(views: dict[int, Any], arrays: list[Any]) -> list[Any]:
-        results = interpreter.evaluate(eqn.params["call_jaxpr"], *restored(arrays, views))
-        return interpreter.floats(results, eqn, "it is returned")
+        inner = restored(arrays, views)
+        return interpreter.results(eqn, jaxprs.body(eqn), args, inner, "it is returned")
 
     def original(arrays: list[Any], perturbed: list[bool]) -> tuple[Callable[..., Any], list[Any]]:
         """The float function of the operands that are differentiated, and those operands."""
