@@ -1,5 +1,6 @@
 """Rounding that can be trained through."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,9 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxq.codes import checks
 from jaxq.codes.formats import FormatLike
-from jaxq.codes.rounding import divide
-from jaxq.quantization.from_floats import quantize
-from jaxq.tensors.dequantization import dequantize
+from jaxq.codes.rounding import Rounding, divide
+from jaxq.quantization.from_floats import quantize, values_on_same_grid
 from jaxq.tensors.tensor import QuantizedTensor, grid_of_each_value
 
 
@@ -28,17 +28,22 @@ def fake_quantize(x: ArrayLike, format: FormatLike, **options: Any) -> jax.Array
     """
     x = checks.as_array(x)
     q = quantize(lax.stop_gradient(x), format, **options)
-    return (_straight_through if options.get("scale") is None else _learned_step)(x, q)
+    rounding, key = options.get("rounding", "even"), options.get("key")
+    return _fake_quantize(x, q, key, rounding, options.get("scale") is not None)
 
 
-@jax.jit
-def _straight_through(x: jax.Array, q: QuantizedTensor) -> jax.Array:
-    return _with_gradient_of(lax.stop_gradient(dequantize(q)), x)
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _fake_quantize(
+    x: jax.Array, q: QuantizedTensor, key: jax.Array | None, rounding: Rounding, is_learned: bool
+) -> jax.Array:
+    # Rounding again is quicker than packing and unpacking, which a caller's `jit` then drops.
+    value = values_on_same_grid(lax.stop_gradient(x), q, rounding, key)
+    surrogate = _learned_step(x, q, value) if is_learned else x
+    return _with_gradient_of(lax.stop_gradient(value), surrogate)
 
 
-@jax.jit
-def _learned_step(x: jax.Array, q: QuantizedTensor) -> jax.Array:
-    value, element = dequantize(q), q.layout.format
+def _learned_step(x: jax.Array, q: QuantizedTensor, value: jax.Array) -> jax.Array:
+    element = q.layout.format
     scale, zero_point = (0.0 if part is None else part for part in grid_of_each_value(q)[:2])
     steps = lax.stop_gradient(divide(jnp.asarray(x, jnp.float32), scale))
     slack = element.ladder[1] / 2 if element.ladder else 2.0**-10 * (element.max - element.min)
@@ -46,7 +51,7 @@ def _learned_step(x: jax.Array, q: QuantizedTensor) -> jax.Array:
     inside = (element.min - slack <= code) & (code <= element.max + slack)
     # `value` already has the gradient of `scale * (code - zero_point)`, for a fixed code.
     through = x - scale * steps + lax.stop_gradient(scale) * zero_point
-    return _with_gradient_of(lax.stop_gradient(value), value + jnp.where(inside, through, 0))
+    return value + jnp.where(inside, through, 0)
 
 
 @jax.custom_jvp

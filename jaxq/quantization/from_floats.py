@@ -21,6 +21,7 @@ from jaxq.quantization.pieces import by_groups, tile_width
 from jaxq.quantization.planning import GroupSize, Plan, make_plan
 from jaxq.quantization.tensor_fitting import fit_scales, group_ranges
 from jaxq.support.fences import stored
+from jaxq.tensors.dequantization import values_of_fields
 from jaxq.tensors.grid import Grid, to_fields
 from jaxq.tensors.layout import Layout
 from jaxq.tensors.tensor import QuantizedTensor, per_column, plain_grid
@@ -108,8 +109,23 @@ def quantize(
 
 def on_same_grid(x: jax.Array, q: QuantizedTensor) -> QuantizedTensor:
     """`x` rounded to the scales of `q`."""
-    grid = jax.tree.map(q.layout.swap, plain_grid(per_column(q)))
-    return dataclasses.replace(q, words=_to_words(x, stored(grid), q.layout, "even", None))
+    return dataclasses.replace(q, words=_to_words(x, _grid_of(q), q.layout, "even", None))
+
+
+def values_on_same_grid(
+    x: jax.Array, q: QuantizedTensor, rounding: Rounding, key: jax.Array | None
+) -> jax.Array:
+    """`x` rounded to the scales of `q`, as floats. Nothing is packed, and `q.words` is not read."""
+    layout, axis = q.layout, q.axis
+    fields_of = functools.partial(_group_fields, layout=layout, rounding=rounding, key=key)
+    fields = by_groups(fields_of, x, _grid_of(q), layout.group_size, axis, axis - 1)
+    values = values_of_fields(fields, q, q.dtype)
+    # XLA would drop a cast to a short float if it could fuse it with one back.
+    return layout.merge(values if q.dtype.itemsize >= 4 else lax.optimization_barrier(values), axis)
+
+
+def _grid_of(q: QuantizedTensor) -> Grid:
+    return stored(jax.tree.map(q.layout.swap, plain_grid(per_column(q))))
 
 
 def _checked_importance(importance: Any, shape: tuple[int, ...], fit: Method) -> jax.Array | None:
@@ -203,17 +219,23 @@ def _to_words(
     x: jax.Array, grid: Grid, layout: Layout, rounding: Rounding, key: jax.Array | None
 ) -> jax.Array:
     """Round `x` to a plain grid in the tensor's orientation, and pack it."""
-    axis, format = layout.tensor_axis, layout.format
 
     def pack(groups: jax.Array, grid: Grid) -> jax.Array:
-        size = groups.shape[axis]
-        grid = jax.tree.map(lambda part: jnp.expand_dims(part, axis), grid)
-        own_key = None if key is None else jax.random.fold_in(key, size)
-        fields = to_fields(groups.astype(jnp.float32), grid, format, rounding, own_key)
-        # Pad with code 0, so that equal tensors have equal words.
-        zero = codes_to_fields(0, format)
-        if size < layout.group_size:
-            fields = resize(fields - zero, layout.group_size, axis) + zero
-        return layout.pack(fields)
+        return layout.pack(_group_fields(groups, grid, layout, rounding, key))
 
-    return by_groups(pack, x, grid, layout.group_size, axis, layout.axis)
+    return by_groups(pack, x, grid, layout.group_size, layout.tensor_axis, layout.axis)
+
+
+def _group_fields(
+    groups: jax.Array, grid: Grid, layout: Layout, rounding: Rounding, key: jax.Array | None
+) -> jax.Array:
+    """Round groups of one length, and pad them to the layout's."""
+    axis, format = layout.tensor_axis, layout.format
+    size = groups.shape[axis]
+    grid = jax.tree.map(lambda part: jnp.expand_dims(part, axis), grid)
+    own_key = None if key is None else jax.random.fold_in(key, size)
+    fields = to_fields(groups.astype(jnp.float32), grid, format, rounding, own_key)
+    if size == layout.group_size:
+        return fields
+    zero = codes_to_fields(0, format)  # Pad with code 0, so that equal tensors have equal words.
+    return resize(fields - zero, layout.group_size, axis) + zero

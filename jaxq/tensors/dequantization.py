@@ -32,6 +32,15 @@ def grouped_values(q: QuantizedTensor) -> jax.Array:
     return _scaled(values, q, lambda part: jnp.expand_dims(part, q.layout.axis))
 
 
+def values_of_fields(fields: jax.Array, q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
+    """What `fields` mean under `q`'s scales. Both are in its orientation, and split into groups."""
+
+    def arrange(part: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(jnp.expand_dims(q.layout.swap(part), q.axis))
+
+    return _cast(_scaled(field_values(fields, q.layout.format), q, arrange), dtype)
+
+
 def _values(q: QuantizedTensor) -> jax.Array:
     """`q` as float32."""
     values = q.layout.merge(grouped_values(q))
@@ -69,15 +78,11 @@ def _cast(values: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(q: QuantizedTensor, dtype: np.dtype[Any]) -> jax.Array:
     # The barrier keeps JAX 0.10 from folding a closed-over tensor into a float constant.
-    q, layout, axis = lax.optimization_barrier(q), q.layout, q.axis
+    q, layout = lax.optimization_barrier(q), q.layout
     if q.basis is not None:
         return _cast(_values(q), dtype)
-
-    def arrange(part: jax.Array) -> jax.Array:
-        return lax.optimization_barrier(jnp.expand_dims(layout.swap(part), axis))
-
-    values = _scaled(field_values(layout.unpack_oriented(q.words), layout.format), q, arrange)
-    return layout.merge(lax.optimization_barrier(_cast(values, dtype)), axis)
+    values = values_of_fields(layout.unpack_oriented(q.words), q, dtype)
+    return layout.merge(lax.optimization_barrier(values), q.axis)
 
 
 def _row_indices(rows: Any, count: int) -> checks.AnyArray:

@@ -8,12 +8,21 @@ import pytest
 import jaxq
 
 
-@pytest.mark.parametrize("format", ["int4", "uint3", "nf4", "mxfp4", "ternary"])
-def test_values_are_those_of_the_tensor_and_gradients_pass_straight_through(format):
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        *((format, {}) for format in ("int4", "uint3", "nf4", "mxfp4", "ternary")),
+        ("int4", {"rounding": "stochastic", "key": jax.random.key(0)}),
+        ("uint4", {"rounding": "away", "super_group_size": 64}),
+        ("float8_e4m3fn", {"group_size": (16, 2), "axis": -1}),
+    ],
+)
+def test_values_are_those_of_the_tensor_and_gradients_pass_straight_through(format, options):
     w = np.random.default_rng(0).integers(-30, 31, (70, 5)).astype(np.float32) / 4  # Many ties.
-    fake = functools.partial(jaxq.fake_quantize, format=format)
+    fake = functools.partial(jaxq.fake_quantize, format=format, **options)
     value, tangent = jax.jit(functools.partial(jax.jvp, fake))((w,), (2 * w,))
-    np.testing.assert_array_equal(value, jaxq.dequantize(jaxq.quantize(w, format)), strict=True)
+    expected = jaxq.dequantize(jaxq.quantize(w, format, **options))
+    np.testing.assert_array_equal(value, expected, strict=True)
     np.testing.assert_array_equal(tangent, 2 * w)
 
 
