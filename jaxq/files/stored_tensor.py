@@ -100,8 +100,7 @@ def from_stored(fields: dict[str, Any], arrays: dict[str, Any]) -> QuantizedTens
     if isinstance(scale_format, IntFormat):
         grid = scaling.store(grid)
     above = None if super_scale is None else Grid(super_scale, None, super_offset)
-    unswapped = dataclasses.replace(layout, swapped=False)
-    words = read_words(codes.view(np.uint8), tuple(shape), unswapped, _along(layout.axis))
+    words = _from_stream(codes.view(np.uint8), tuple(shape), layout)
     dtype = checks.float_dtype(named_dtype(fields["dtype"]), "dtype")
     return QuantizedTensor(words, grid, layout, dtype, above, scaling, basis)
 
@@ -192,6 +191,20 @@ def _to_stream(words: jax.Array, layout: Layout) -> jax.Array:
     fields = jax.lax.optimization_barrier(layout.unpack(words).astype(jnp.uint8))
     size = -(-layout.length * bits // 8)
     return regroup(layout.merge(fields), bits, 8, size, layout.axis).astype(jnp.uint8)
+
+
+def _from_stream(data: Array, shape: tuple[int, ...], layout: Layout) -> jax.Array:
+    is_padded = layout.groups * layout.padded_group_size > layout.length
+    # Words that hold one stream need no unpacking, and any integer code is valid.
+    if isinstance(layout.format, IntFormat) and layout.streams == 1 and not is_padded:
+        return _joined_bytes(data, layout)
+    return read_words(data, shape, dataclasses.replace(layout, swapped=False), _along(layout.axis))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _joined_bytes(data: jax.Array, layout: Layout) -> jax.Array:
+    words = regroup(data, 8, layout.word_bits, layout.groups * layout.group_words, layout.axis)
+    return words.astype(f"uint{layout.word_bits}")
 
 
 @functools.cache  # `jit` tells functions apart by identity.

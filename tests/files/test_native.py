@@ -45,6 +45,8 @@ def path(tmp_path):
     [
         ("int4", (70, 5), {}),
         ("uint3", (50, 70), {"axis": -1, "group_size": 20}),
+        ("int3", (2, 64, 5), {}),  # Its words are the stored bytes, two at a time.
+        ("uint6", (5, 16), {"axis": -1, "group_size": 8}),
         ("int8", (3, 301, 2, 4), {"axis": 1, "group_size": "tensor"}),
         ("uint8", (33,), {"scale": 0.1, "zero_point": 7}),
         ("float8_e4m3fn", (40, 21), {"group_size": (16, 8)}),
