@@ -2,15 +2,16 @@
 
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
 
-from jaxq import llm
 from jaxq.cli.common import json_option, print_json
 from jaxq.cli.running import load_model, model_options
 from jaxq.cli.terminal import printable
 from jaxq.cli.texts import read_text
+from jaxq.llm.stopping import until
 
 _MAX_TOKENS = 128
 
@@ -40,7 +41,7 @@ _MAX_TOKENS = 128
     help="Draw from the fewest tokens that have this much probability.",
 )
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="Makes the draws repeatable.")
-@click.option("--stop", metavar="TOKEN", multiple=True, help="The text of another token to end at.")
+@click.option("--stop", metavar="TEXT", multiple=True, help="Text to end at, which is left out.")
 @json_option
 def generate(
     prompts: tuple[str, ...],
@@ -57,6 +58,8 @@ def generate(
     line between. A PROMPT of - is read from stdin, without its last line break.
     """
     started = time.perf_counter()
+    if "" in stop:
+        raise click.UsageError("--stop is empty; pass the text to end at")
     texts = [_text(prompt) for prompt in prompts]
     sampling = {name: options.pop(name) for name in ("temperature", "top_k", "top_p", "seed")}
     model = load_model(**options)
@@ -67,25 +70,26 @@ def generate(
     ]
     if max_tokens is None:
         max_tokens = max(min(_MAX_TOKENS, model.config.context - max(map(len, ids))), 1)
-    sampling["stop_tokens"] = [*model.config.stop_tokens, *(_token(model, text) for text in stop)]
+
+    def pieces(tokens: Iterable[int], prompt: list[int]) -> Iterator[str]:
+        return until(model.tokenizer.pieces(tokens, after=prompt), stop)
+
+    def result(tokens: list[int], prompt: list[int]) -> dict[str, Any]:
+        text = "".join(pieces(tokens, prompt))
+        is_cut = text != "".join(model.tokenizer.pieces(tokens, after=prompt))
+        return {
+            "text": text,
+            "tokens": tokens,
+            "prompt_tokens": len(prompt),
+            "stopped": is_cut or len(tokens) < max_tokens,
+        }
 
     if len(ids) == 1 and not as_json:
-        stream = model.stream_tokens(ids[0], max_tokens, **sampling)
-        for piece in model.tokenizer.pieces(stream, after=ids[0]):
+        for piece in pieces(model.stream_tokens(ids[0], max_tokens, stop=stop, **sampling), ids[0]):
             _write(piece)
         _write("\n")
         return
-    results = [
-        {
-            "text": "".join(model.tokenizer.pieces(tokens, after=before)),
-            "tokens": tokens,
-            "prompt_tokens": len(before),
-            "stopped": len(tokens) < max_tokens,
-        }
-        for before, tokens in zip(
-            ids, model.generate_batch(ids, max_tokens, **sampling), strict=True
-        )
-    ]
+    results = list(map(result, model.generate_batch(ids, max_tokens, stop=stop, **sampling), ids))
     if as_json:
         print_json({"results": results, "seconds": time.perf_counter() - started})
     else:
@@ -104,17 +108,6 @@ def _text(prompt: str) -> str:
     if not text:
         raise click.UsageError("PROMPT is empty; pass some text to continue")
     return text
-
-
-def _token(model: llm.Model, text: str) -> int:
-    # Best after other text, since SentencePiece puts a space before the first token.
-    for lead in ("\n", ""):
-        before, whole = (
-            model.tokenizer.encode(each, add_special_tokens=False) for each in (lead, lead + text)
-        )
-        if len(whole) == len(before) + 1 and whole[:-1] == before:
-            return whole[-1]
-    raise click.UsageError(f"--stop {text!r} is not one token of this model; pass a single token")
 
 
 def _write(text: str) -> None:

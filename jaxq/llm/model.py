@@ -1,9 +1,8 @@
 """The model that `load` returns. Arguments are checked here, on the host."""
 
 import dataclasses
-import itertools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 import jax
@@ -18,6 +17,7 @@ from jaxq.llm.decoder import Activations, Decoder
 from jaxq.llm.generation import continuations
 from jaxq.llm.prompts import Tokens, sequence_logits
 from jaxq.llm.sampling import make_sampler
+from jaxq.llm.stopping import Stop, single_tokens, stop_texts, until
 from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxq.llm.weights import Weights, check_weights
 from jaxq.tensors.tensor import is_tensor
@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     seed: int | None
+    stop: Stop
     stop_tokens: Sequence[int] | None
 
 
@@ -141,6 +142,7 @@ class Model:
             top_k: Draw from this many of the likeliest tokens.
             top_p: Draw from the fewest tokens that have this much probability together.
             seed: Makes the draws repeatable.
+            stop: A string, or several, that end the continuation and are left out of its text.
             stop_tokens: Ids that end the continuation, and are left out of it. They default to
                 the model's end-of-sequence tokens; with `()` it has exactly `max_tokens` ids.
         """
@@ -151,7 +153,7 @@ class Model:
     ) -> Iterator[str]:
         """`generate` piece by piece, as soon as each character is whole."""
         ids = self.encode(prompt)
-        return self.tokenizer.pieces(self.stream_tokens(ids, max_tokens, **options), after=ids)
+        return self._text(ids, self.stream_tokens(ids, max_tokens, **options), options)
 
     def generate_tokens(
         self, prompt: ArrayLike, max_tokens: int = 20, **options: Unpack[Options]
@@ -181,7 +183,7 @@ class Model:
             for index, token in step.items():
                 results[index].append(token)
         return [
-            "".join(self.tokenizer.pieces(result, after=before)) if _is_prompt(prompt) else result
+            "".join(self._text(before, result, options)) if _is_prompt(prompt) else result
             for prompt, before, result in zip(given, ids, results, strict=True)
         ]
 
@@ -194,6 +196,7 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        stop: Stop = None,
         stop_tokens: Sequence[int] | None = None,
     ) -> Iterator[dict[int, int]]:
         """For each step, a dict from the index of each running prompt to its new token id."""
@@ -212,15 +215,31 @@ class Model:
         elif np.size(stop_tokens):
             stop_tokens = self._token_ids(stop_tokens, "stop_tokens").tolist()
         sampler = make_sampler(temperature, top_k, top_p, seed)
-        stops, running = set(stop_tokens), dict.fromkeys(range(len(ids)), 0)
-
-        def still_running(tokens: list[int]) -> dict[int, int]:
-            nonlocal running
-            running = {index: tokens[index] for index in running if tokens[index] not in stops}
-            return running
-
         steps = continuations(self._decoder, self.weights, ids, int(max_tokens), sampler)
-        return itertools.takewhile(bool, map(still_running, steps))
+        return self._running(ids, steps, set(stop_tokens), stop_texts(stop))
+
+    def _running(
+        self, prompts: list[Tokens], steps: Iterable[list[int]], ends: set[int], texts: list[str]
+    ) -> Iterator[dict[int, int]]:
+        """Each step's tokens, for the sequences that have reached no stop."""
+        if texts:
+            ends |= single_tokens(self.tokenizer, texts)
+
+        def is_open(index: int, tokens: list[int]) -> bool:
+            written = self.tokenizer.decode(tokens, after=prompts[index][-1:].tolist())
+            return not any(text in written for text in texts)
+
+        running: dict[int, list[int]] = {index: [] for index in range(len(prompts))}
+        for step in steps:
+            running = {i: [*own, step[i]] for i, own in running.items() if step[i] not in ends}
+            if running:
+                yield {index: own[-1] for index, own in running.items()}
+            running = {i: own for i, own in running.items() if not texts or is_open(i, own)}
+            if not running:
+                return
+
+    def _text(self, prompt: Any, tokens: Iterable[int], options: Options) -> Iterator[str]:
+        return until(self.tokenizer.pieces(tokens, after=prompt), stop_texts(options.get("stop")))
 
     def _token_ids(self, tokens: ArrayLike, argument: str) -> Tokens:
         ids = np.asarray(tokens)

@@ -39,6 +39,9 @@ def test_generate(run, llama, monkeypatch, tmp_path):
     _, out, _ = run("generate", llama.folder, "-", "--stop", f"w{tokens[3]}", "-n", 6, "--json")
     (result,) = json.loads(out)["results"]
     assert (result["tokens"], result["stopped"]) == (tokens[: tokens.index(tokens[3])], True)
+    stop = f"{tokens[1]} w{tokens[2]}"
+    _, out, _ = run("generate", llama.folder, "w5 w17", "-n", 6, "--stop", stop)
+    assert out == text.partition(stop)[0] + "\n"
 
 
 def test_chat_and_sampling(run, llama):
@@ -92,7 +95,7 @@ def test_inspect(run, llama, tmp_path):
         (["generate", None, "\udce9"], 2, "not UTF-8"),
         (["generate", None, "w1 " * 400], 1, "context of 300"),
         (["generate", None, "w1", "--top-p", 2], 2, "--top-p"),
-        (["generate", None, "w1", "--stop", "w1 w2 w3"], 2, "not one token"),
+        (["generate", None, "w1", "--stop", ""], 2, "--stop is empty"),
         (["generate", None, "w1", "--format", "int44"], 2, "did you mean"),
         (["generate", None, "w1", "--kv-cache", "int44"], 2, "--kv-cache"),
         (["bench", None], 2, "context of 300"),

@@ -42,6 +42,21 @@ def test_stops_before_the_end_of_sequence_token(llama, file):
     assert model.generate_tokens(PROMPT, 8, stop_tokens=expected[:1]) == []
 
 
+def test_stops_at_text_that_spans_tokens_or_ends_inside_one(llama):
+    model, prompts = llm.load(llama.save()), ["w5 w17 w42", "w7"]
+    tokens = reference_continuation(llama, PROMPT, 8)
+    texts = model.generate_batch(prompts, 8)
+    assert texts[0] == "".join(f" w{token}" for token in tokens)
+    stop = f"w{tokens[1]} w"
+    expected = [text.partition(stop)[0] for text in texts]
+    assert model.generate_batch(prompts, 8, stop=["never seen", stop]) == expected
+    assert "".join(model.stream(prompts[0], 8, stop=stop)) == expected[0]
+    assert model.generate_tokens(PROMPT, 8, stop=stop) == tokens[: tokens.index(tokens[1]) + 2]
+    assert model.generate(prompts[0], 8, stop=f"{texts[0]} more") == texts[0]
+    with pytest.raises(TypeError, match="stop holds 3; pass strings"):
+        model.generate(prompts[0], stop=[3])
+
+
 def test_cache_grows_with_the_text(llama, monkeypatch):
     monkeypatch.setattr(generation, "_LOOK_AHEAD", 4)
     prompt = np.random.default_rng(0).integers(96, size=120).tolist()
