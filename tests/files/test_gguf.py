@@ -1,5 +1,6 @@
 """GGUF files that the gguf package wrote, against its own dequantization."""
 
+import inspect
 import struct
 
 import gguf
@@ -9,6 +10,7 @@ import pytest
 
 import jaxq
 from jaxq.files.ggml_blocks import BLOCK_TYPES
+from jaxq.files.gguf import _open
 from jaxq.files.loading import open_tensors
 
 
@@ -75,6 +77,25 @@ def test_a_file_that_is_replaced_between_tensors_is_not_misread(tmp_path):
     write(path, {"other": (np.zeros(16, "f4"), None)})
     with pytest.raises(ValueError, match=r"'w'.*changed while it was being read"):
         tensors["w"]
+
+
+def test_the_package_still_reads_through_the_private_methods_that_we_override(tmp_path):
+    """Otherwise a vocabulary would take seconds to read, and a damaged header for ever."""
+    parameters = {
+        name: list(inspect.signature(getattr(gguf.GGUFReader, name)).parameters)[1:]
+        for name in ("_get", "_get_field_parts")
+    }
+    assert parameters == {
+        "_get": ["offset", "dtype", "count", "override_order"],
+        "_get_field_parts": ["orig_offs", "raw_type"],
+    }
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama")
+    writer.add_array("numbers", list(range(100)))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert len(_open(path).fields["numbers"].data) == 1  # The package makes a part of each number.
+    assert open_tensors(path).metadata()["numbers"] == list(range(100))
 
 
 def test_bad_files(tmp_path):
