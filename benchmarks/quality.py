@@ -33,13 +33,13 @@ LLAMA_CPP = {
 
 
 def llama(hub_id, calibration):
-    """The float model, and a function from a budget, or None for plain rounding, to another."""
+    """The float model, and a function from options, or none for plain rounding, to another."""
     base = llm.load(hub_id)
 
-    def quantized(bits):
-        if bits is None:
+    def quantized(**options):
+        if not options:
             return llm.load(hub_id, "int4")
-        return llm.quantize(base, bits=bits, calibration=calibration)
+        return llm.quantize(base, calibration=calibration, **options)
 
     return base, quantized
 
@@ -62,8 +62,8 @@ def gpt2(hub_id, calibration):
     base = model(example.load())
     batches = list(chunks(base, calibration, 32, least=2, spread=True))
 
-    def quantized(bits):
-        options = {"fit": "mse"} if bits is None else {"bits": bits, "calibration": batches}
+    def quantized(**options):
+        options |= {"calibration": batches} if options else {"fit": "mse"}
         options |= {"format": "int4", "loss": "kl"}
         return model(jaxq.quantize_model(apply, base.weights, batches[0], **options))
 
@@ -74,16 +74,19 @@ def measure(arguments):
     calibration = arguments.calibration and arguments.calibration.read_text("utf-8")
     base, quantized = (gpt2 if arguments.model == GPT2 else llama)(arguments.model, calibration)
     count = sum(leaf.size for leaf in jax.tree.leaves(base.weights))
-    for budget in [None] * arguments.plain + arguments.bits:
+    runs = [{}] * arguments.plain + [{"bits": bits} for bits in arguments.bits]
+    runs += [{"format": "int4", "method": names.split("+")} for names in arguments.methods]
+    for options in runs:
         start = time.perf_counter()
-        model = quantized(budget)
+        model = quantized(**options)
         minutes = (time.perf_counter() - start) / 60
         bits = 8 * sum(leaf.nbytes for leaf in jax.tree.leaves(model.weights)) / count
+        row = {"model": arguments.model, "budget": options.get("bits"), "bits": bits}
+        row |= {"method": options.get("method"), "minutes": minutes}
         for text in arguments.text:
             scores = llm.evaluate(
                 model, text.read_text("utf-8"), against=base, chunks=arguments.chunks
             )
-            row = {"model": arguments.model, "budget": budget, "bits": bits, "minutes": minutes}
             print(json.dumps(row | {"text": text.name} | scores._asdict()), flush=True)
 
 
@@ -123,6 +126,7 @@ def main():
     run.add_argument("--calibration", type=Path, help="without it, the model writes its own")
     run.add_argument("--text", type=Path, nargs="+", required=True)
     run.add_argument("--bits", type=float, nargs="*", default=[4.5, 5.35, 6.17])
+    run.add_argument("--methods", nargs="+", default=[], help="for int4, as in hadamard+gptq")
     run.add_argument("--chunks", type=int, default=24)
     run.add_argument("--plain", action="store_true", help="score plain int4 rounding too")
     run.set_defaults(command=measure)

@@ -40,7 +40,7 @@ def gptq(
     hessian: ArrayLike,
     format: FormatLike,
     *,
-    damping: float = 0.1,
+    damping: float = hessians.DAMPING,
     refinements: int = 1,
     arrangement: Arrangement | None = None,
     **options: Any,
@@ -52,7 +52,8 @@ def gptq(
 
     Args:
         hessian: `[K, K]`, or a stack of them for the leading axes of `w`.
-        damping: The share by which the diagonal is raised. More is added if that is not enough.
+        damping: The share by which the diagonal is raised, by default 0.3. More is added if that
+            is not enough.
         refinements: Further passes, which round each weight again given all the others.
         arrangement: How `w` becomes `[stack, K, N]`, if more than `axis` is contracted.
             `quantize_model` finds this; leave it out for a matrix.

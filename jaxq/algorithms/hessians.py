@@ -9,6 +9,9 @@ from jax import lax
 from jaxq.codes import checks
 from jaxq.tensors.basis import exact_matmul
 
+# Far more than stability needs. It costs little on inputs like the calibration's, and keeps the
+# gain on unlike ones, where the inputs are correlated in other ways.
+DAMPING = 0.3
 # An input that was never seen to vary counts for this share of a typical one's damping.
 _FLOOR = 0.1
 _LEAST_DAMPING = 1e-6

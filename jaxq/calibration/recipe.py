@@ -25,10 +25,7 @@ _BASES: dict[str, Algorithm] = {
 METHODS = ("importance", "gptq", *_BASES, "tune")
 DEFAULT = ("hadamard", "gptq")
 
-# Far more than stability needs. It costs little on inputs like the calibration's, and keeps the
-# gain on unlike ones, where the inputs are correlated in other ways.
-_DAMPING = 0.3
-# For the same reason, a layer makes up for only this share of the errors before it.
+# A layer makes up for only this share of the errors before it. More would cost on unlike inputs.
 _CORRECTED_SHARE = 0.6
 # An input that is nearly always zero would get huge weights, which ruin its group's scale, and the
 # result once it is not zero. So an input's weights move by at most this share of a typical weight.
@@ -71,7 +68,7 @@ class Recipe:
     ) -> QuantizedTensor:
         """A basis changes only if the model multiplies by the grouped axis whole: `is_whole`."""
         arrangement, hessian, drift = seen
-        weight, hessian = layer.astype(jnp.float32), hessians.damped(hessian, _DAMPING)
+        weight, hessian = layer.astype(jnp.float32), hessians.damped(hessian, hessians.DAMPING)
         if drift is not None:
             matrices = arrangement.apply(weight)
             corrected = hessians.corrected(matrices, hessian, _CORRECTED_SHARE * drift)
