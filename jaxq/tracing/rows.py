@@ -20,6 +20,8 @@ from jaxq.tracing.policy import Policy
 from jaxq.tracing.sources import ACTIVATIONS, PARAMETERS, ByArray, Sources
 from jaxq.tracing.view import View
 
+_JOINS = ("concatenate", "stack")
+_CUTS = ("slice", "dynamic_slice", "split", "unstack")
 # A small model looks up most of its vocabulary in an ordinary sentence.
 _FEW_VALUES = 1 << 16
 
@@ -92,30 +94,36 @@ class Rows:
         self, policy: Policy, eqn: JaxprEqn, args: Sequence[Any], results: Sequence[Any]
     ) -> None:
         """Follow rows through an equation on arrays alone, or tell `policy` of a matrix."""
-        origins, sizes = list(map(self._origins.get, args)), list(map(jaxprs.size, eqn.invars))
-        for side, (origin, size) in enumerate(zip(origins, sizes, strict=True)):
+        for side, origin in enumerate(map(self._origins.get, args)):
             if origin is None:
                 continue
-            if eqn.primitive.name in jaxprs.MATRIX_USES:
-                if side < 2 and self._is_matrix(origin, eqn, args, side):
-                    later = f"{jaxprs.use_of(eqn)} takes the result as a matrix"
-                    policy.on_floats(origin.view, f"{origin.use}, as {later}")
-                continue
-            others = [i for i, each in enumerate(origins) if each is not origin and sizes[i] > 1]
-            is_sum = eqn.primitive.name == "add" and any(
-                sizes[i] >= size and self._sources.inputs(args[i]) for i in others
-            )
-            if is_sum and not origin.is_summed:
-                is_fresh = results[0].ndim == 2
-                origin = dataclasses.replace(origin, is_summed=True, is_fresh=is_fresh)
-            elif others:
-                origin = dataclasses.replace(origin, is_fresh=False)
-            is_settled = origin.is_summed and not origin.is_fresh
-            if is_settled and any(ACTIVATIONS in self._sources.of(x) for x in args):
-                continue
-            for result, var in zip(results, eqn.outvars, strict=True):
-                if is_sum or _is_near(jaxprs.size(var), size):
-                    self._origins.set(result, origin)
+            if eqn.primitive.name not in jaxprs.MATRIX_USES:
+                self._pass_on(origin, eqn, args, side, results)
+            elif side < 2 and self._is_matrix(origin, eqn, args, side):
+                later = f"{jaxprs.use_of(eqn)} takes the result as a matrix"
+                policy.on_floats(origin.view, f"{origin.use}, as {later}")
+
+    def _pass_on(
+        self, origin: _Origin, eqn: JaxprEqn, args: Sequence[Any], side: int, results: Sequence[Any]
+    ) -> None:
+        """Follow operand number `side` into the results that are still much like it."""
+        name, size = eqn.primitive.name, jaxprs.size(eqn.invars[side])
+        pairs = list(zip(map(self._origins.get, args), map(jaxprs.size, eqn.invars), strict=True))
+        other = max((n for each, n in pairs if each is not origin), default=0)
+        arrays = (x for x, (_, n) in zip(args, pairs, strict=True) if n > 1)
+        inputs = frozenset().union(*map(self._sources.inputs, arrays))
+        is_sum = name == "add" and other >= size and bool(inputs)
+        if is_sum and not origin.is_summed:
+            origin = dataclasses.replace(origin, is_summed=True, is_fresh=results[0].ndim == 2)
+        elif other > 1:
+            origin = dataclasses.replace(origin, is_fresh=False)
+        if origin.is_summed and not origin.is_fresh and ACTIVATIONS in inputs:
+            return
+        if name in _JOINS:
+            size = sum(n for each, n in pairs if each)
+        for result, var in zip(results, eqn.outvars, strict=True):
+            if is_sum or (name in _CUTS and _rank(result) > 1) or _is_near(jaxprs.size(var), size):
+                self._origins.set(result, origin)
 
     def _is_matrix(self, origin: _Origin, eqn: JaxprEqn, args: Sequence[Any], side: int) -> bool:
         """Whether operand number `side` of a product or a look-up is the weight in it."""
@@ -147,8 +155,8 @@ def added_table(eqn: JaxprEqn, args: Sequence[Any]) -> Any:
     return table if is_matrix and is_whole and fits else None
 
 
-def _rank(view: View) -> int:
-    return sum(size > 1 for size in view.shape)
+def _rank(x: View | jax.Array) -> int:
+    return sum(size > 1 for size in x.shape)
 
 
 def _is_near(size: int, other: int) -> bool:

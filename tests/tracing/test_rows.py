@@ -39,6 +39,8 @@ product.defvjp(lambda x, w: (x @ w.T, w), lambda w, g: (g @ w, None))
 AS_A_MATRIX = {
     "scaled": lambda a: a.x @ (a.w[:250] / 8).T,
     "normalized": lambda a: a.x @ (a.w[:9] / jnp.linalg.norm(a.w[:9], axis=1)[:, None]).T,
+    "in halves": lambda a: a.x @ jnp.concatenate([a.w[:128] / 8, a.w[128:] / 4]),
+    "in parts": lambda a: [part @ a.x for part in jnp.split(a.w[:240] / 8, 3)],
     "masked": lambda a: a.x @ jnp.where(a.x[:250] > 0, a.w[:250], 0).T,
     "permuted": lambda a: a.x[:, a.ids] @ a.w[a.ids],
     "taken": lambda a: a.x @ jnp.take(a.w, a.ids, axis=0).T,
@@ -77,6 +79,7 @@ AS_ACTIVATIONS = {
     "all positions": lambda a: norm(a.x[None] + a.w[: len(a.x)]) @ a.w.T,
     "embedded": lambda a: (a.w[a.ids] * 8) @ a.w.T,
     "embedded for a float matrix": lambda a: a.w[a.ids] @ a.v,
+    "embedded with positions": lambda a: norm(a.w[a.ids] + a.v) @ a.given,
     "a few embedded": lambda a: a.w[a.ids[:99]] @ a.x,
     "prefix": lambda a: jnp.tanh(jnp.concatenate([a.w[:4], a.x])) @ a.x,
 }
