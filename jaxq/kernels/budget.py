@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste, tie
+from jaxq.kernels.rows.strips import Slab
+from jaxq.kernels.sums import largest_divisor
 from jaxq.kernels.tiles.plain import FEW_ROWS, VECTOR, Tiling, cut_columns, empty_result
 from jaxq.tensors.tensor import QuantizedTensor
 
@@ -27,6 +29,10 @@ _ONE_THREAD_PRODUCTS = 40_000_000
 _PIECE_COLUMNS = 3072
 # The system allocator maps a larger buffer afresh on each call, at a page fault for every 4 KB.
 _REUSED_BYTES = 36 << 20
+# The partial sums that `by_strips` writes in one loop.
+_SLAB_BYTES = 3 << 20
+_FEWEST_RUNS, _MOST_RUNS = 6, 64
+_REGISTERS = 32
 
 
 def is_small(q: QuantizedTensor) -> bool:
@@ -77,6 +83,14 @@ def in_row_pieces(
         return paste(out, kernel(*tie(piece, q), *others), start, 0)
 
     return in_pieces(fill, empty_result(x, q.shape[1]), len(x), at_once, align=2)
+
+
+def slab(rows: int, q: QuantizedTensor) -> Slab:
+    """A run fills the registers. A slab has enough runs to pay for adding it to the total."""
+    sums = _SLAB_BYTES // (4 * rows)
+    columns = min(q.shape[1], sums // _FEWEST_RUNS)
+    span = largest_divisor(q.layout.blocks, _REGISTERS // q.layout.block_size)
+    return Slab(span, min(sums // columns, _MOST_RUNS), columns)
 
 
 def tiling(

@@ -14,6 +14,8 @@ from jaxq.kernels.rows.blocks import in_half_blocks
 from jaxq.kernels.rows.floats import float_rows
 from jaxq.kernels.rows.integers import int32_rows, rounded_rows
 from jaxq.kernels.rows.lookup import lookup_row
+from jaxq.kernels.rows.strips import Slab, by_strips
+from jaxq.kernels.sums import largest_divisor
 from jaxq.kernels.tiles.across import across_groups
 from jaxq.kernels.tiles.plain import Tiling, by_columns, by_depth
 
@@ -102,6 +104,28 @@ def test_float_kernels_match_the_reference(case):
     across = functools.partial(across_groups, tiling=TILING._replace(rows=rows))
     back = jax.jit(reference_dot)(expected, q.T)
     assert error(jax.jit(across)(expected, q.T), back) < FLOAT32_ROUNDING
+
+
+@pytest.mark.parametrize("case", LADDER_CASES + TABLE_CASES + OTHER_CASES, ids=name)
+def test_strips_match_float64(case):
+    x, q = operands(*case)
+    # The last slab overlaps another along both axes, unless the blocks happen to divide.
+    slab = Slab(
+        span=largest_divisor(q.layout.blocks, 32 // q.layout.block_size), runs=2, columns=48
+    )
+    product = jax.jit(functools.partial(by_strips, slab=slab))(x, q)
+    assert error(product, x @ float64_weights(q)) < FLOAT32_ROUNDING
+
+
+@pytest.mark.parametrize("scale_dtype", [np.float32, np.float16])
+def test_strips_read_scales_and_zero_points_of_any_width(scale_dtype):
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(0, 256, (96, 20)), rng.standard_normal((3, 96), np.float32)
+    scale, zero_point = rng.normal(size=(3, 20)).astype(scale_dtype), rng.integers(-9, 300, (3, 20))
+    q = jaxq.from_codes(codes, "uint8", scale, zero_point, group_size=32)
+    weights = np.repeat(np.float64(scale), 32, 0) * (codes - np.repeat(zero_point, 32, 0))
+    product = jax.jit(functools.partial(by_strips, slab=Slab(1, 8, 64)))(x, q)
+    assert error(product, x @ weights) < FLOAT32_ROUNDING
 
 
 @pytest.mark.parametrize("case", TABLE_CASES, ids=name)

@@ -1,6 +1,7 @@
 """No way of calling the product builds the float matrix, and each lowers for every platform."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,14 @@ import pytest
 from jax import lax
 
 import jaxq
-from jaxq.kernels import budget, strategy
+from jaxq.kernels import budget, cpus, strategy
 from jaxq.kernels.rows.floats import float_row_bytes
+
+
+@pytest.fixture(params=["AVX2", "ARM", "AVX512"])
+def cpu(request, monkeypatch):
+    """Choose kernels as that kind of CPU does. `jit` must be given a new function to see it."""
+    monkeypatch.setattr(cpus, "this_cpu", lambda: getattr(cpus, request.param))
 
 
 def shaped(*shape, dtype=jnp.float32):
@@ -19,6 +26,10 @@ def shaped(*shape, dtype=jnp.float32):
 
 def weight(*shape, format="int4", **options):
     return jax.eval_shape(lambda w: jaxq.quantize(w, format, **options), shaped(*shape))
+
+
+def product(x, q, activations=None):
+    return jax.jit(lambda x, q: strategy.matmul(x, q, activations, "cpu"))(x, q)
 
 
 def temporary_bytes(function, *args):
@@ -53,13 +64,13 @@ def test_temporaries_are_small_for_other_formats_and_odd_shapes(format, group_si
     assert used < 4 * 2001 * 3001 / 6
 
 
-def test_a_very_wide_matrix_is_taken_in_pieces_of_columns(monkeypatch):
+def test_a_very_wide_matrix_is_taken_in_pieces_of_columns(cpu, monkeypatch):
     monkeypatch.setattr(budget, "_REUSED_BYTES", 1000)
     rng = np.random.default_rng(0)
     codes, x = rng.integers(-128, 128, (32, 12_300), np.int8), rng.normal(size=(3, 32))
     q = jaxq.from_codes(codes, "int8", np.full((1, 12_300), 0.5, np.float32), group_size=32)
     assert budget.is_too_wide(q, len(x), float_row_bytes(q))
-    np.testing.assert_allclose(np.float32(x) @ q, x @ codes / 2, atol=1e-3)
+    np.testing.assert_allclose(product(np.float32(x), q), x @ codes / 2, atol=1e-3)
 
 
 def test_a_table_format_fits_the_pieces_of_a_vocabulary():
@@ -74,39 +85,45 @@ def test_two_quantized_operands_keep_the_larger_packed(rows):
         assert temporary_bytes(jaxq.dot, *operands) < 4 * 2048 * 2048 / 5
 
 
-@pytest.mark.parametrize("fast_dots", [False, True])
 @pytest.mark.parametrize(("format", "rows"), [("int4", 50), ("int8", 3), ("nf4", 3), ("mxfp4", 50)])
-def test_each_kind_of_cpu_gets_a_right_kernel(monkeypatch, fast_dots, format, rows):
-    monkeypatch.setattr(strategy, "has_fast_dots", lambda: fast_dots)
+def test_each_kind_of_cpu_gets_a_right_kernel(cpu, format, rows):
     rng = np.random.default_rng(0)
     q = jaxq.quantize(rng.standard_normal((256, 2048), np.float32), format)
     x = rng.standard_normal((rows, 256), np.float32)
-    product = jax.jit(lambda x, q: strategy.matmul(x, q, "int8", "cpu"))(x, q)
     expected = x @ np.asarray(jaxq.dequantize(q), np.float64)
-    assert np.linalg.norm(product - expected) < 0.02 * np.linalg.norm(expected)
+    assert np.linalg.norm(product(x, q, "int8") - expected) < 0.02 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("fast_dots", [False, True])
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"), [(20, 300, 700), (40, 900, 1100), (99, 150, 600), (20, 7000, 250)]
 )
-def test_each_kind_of_cpu_gets_right_tiles(monkeypatch, fast_dots, rows, depth, columns):
-    monkeypatch.setattr(strategy, "has_fast_dots", lambda: fast_dots)
+def test_each_kind_of_cpu_gets_right_tiles(cpu, rows, depth, columns):
     rng = np.random.default_rng(0)
     q = jaxq.from_codes(rng.integers(-8, 8, (depth, columns)), "int4", 1.0)
     for matrix in (q, q.T):
         x = np.float32(rng.integers(-8, 8, (rows, len(matrix))))
-        product = jax.jit(lambda x, q: strategy.matmul(x, q, None, "cpu"))(x, matrix)
-        np.testing.assert_array_equal(product, x @ np.asarray(matrix.codes))
+        np.testing.assert_array_equal(product(x, matrix), x @ np.asarray(matrix.codes))
 
 
-@pytest.mark.parametrize("fast_dots", [False, True])
 @pytest.mark.parametrize("shape", [(384, 1536), (1536, 384), (512, 512)])
-def test_a_small_matrix_is_still_cut_into_tiles(monkeypatch, fast_dots, shape):
-    monkeypatch.setattr(strategy, "has_fast_dots", lambda: fast_dots)
+def test_a_small_matrix_is_still_cut_into_tiles(cpu, shape):
     q = weight(*shape)
     used = temporary_bytes(lambda x, q: x @ q, shaped(40, shape[0]), q)
     assert used < 4 * q.size * 3 / 4
+
+
+@pytest.mark.skipif(cpus.this_cpu() is not cpus.AVX512, reason="needs AVX-512")
+@pytest.mark.parametrize("format", ["uint4", "nvfp4"])
+def test_strips_compile_to_unguarded_vectors_of_512_bits(tmp_path, format):
+    """Behind a check for overlapping arrays, LLVM would decode the weights again for each row."""
+    options = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "llvm"}
+    dot = jax.jit(lambda x, q: x @ q, compiler_options=options)
+    with jax.default_device(jax.devices("cpu")[0]):
+        dot.lower(shaped(8, 2048), weight(2048, 4096, format=format)).compile()
+    codes = [path.read_text() for path in tmp_path.glob("*with-opt.ll")]
+    loop = max(codes, key=lambda code: code.count("fmul"))
+    assert "vector.memcheck" not in loop
+    assert loop.count("fmul") == len(re.findall(r"fmul [a-z ]*<16 x float>", loop)) >= 32
 
 
 def decode_loop(x, q):

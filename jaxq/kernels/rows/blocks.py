@@ -27,13 +27,17 @@ class _HalfBlocks(Layout):
     block_size = 16
 
 
+def halved(q: QuantizedTensor) -> QuantizedTensor:
+    """`q` with each block of 16 words read as two of 8. That reorders its members."""
+    layout, size = q.layout, q.layout.padded_group_size
+    halves = _HalfBlocks(layout.format, layout.groups * size, size, layout.axis, layout.swapped)
+    return dataclasses.replace(q, layout=halves)
+
+
 def in_half_blocks(x: jax.Array, q: QuantizedTensor) -> tuple[jax.Array, QuantizedTensor]:
-    """The same product, with each block of 16 words read as two of 8. That reorders its members."""
-    layout = q.layout
-    halves = split_blocks(x, layout).reshape(len(x), -1, 2, 2, 8).swapaxes(2, 3)
-    size = layout.padded_group_size
-    halved = _HalfBlocks(layout.format, layout.groups * size, size, layout.axis, layout.swapped)
-    return halves.reshape(len(x), -1), dataclasses.replace(q, layout=halved)
+    """The operands of the same product, for `halved(q)`."""
+    members = split_blocks(x, q.layout).reshape(len(x), -1, 2, 2, 8).swapaxes(2, 3)
+    return members.reshape(len(x), -1), halved(q)
 
 
 def by_member(x: jax.Array, layout: Layout) -> jax.Array:
