@@ -85,11 +85,17 @@ def in_row_pieces(
     return in_pieces(fill, empty_result(x, q.shape[1]), len(x), at_once, align=2)
 
 
+def is_tiny(q: QuantizedTensor) -> bool:
+    return 4 * q.size <= _SMALL_BYTES
+
+
 def slab(rows: int, q: QuantizedTensor) -> Slab:
-    """A run fills the registers. A slab has enough runs to pay for adding it to the total."""
+    """How `by_strips` cuts `q`. A slab has enough runs to pay for adding it to the total."""
     sums = _SLAB_BYTES // (4 * rows)
     columns = min(q.shape[1], sums // _FEWEST_RUNS)
-    span = largest_divisor(q.layout.blocks, _REGISTERS // q.layout.block_size)
+    # A longer run spills, but spares a short product waking a thread to add up partial sums.
+    weights = 2 * _REGISTERS if is_small(q) and rows <= 16 else _REGISTERS
+    span = largest_divisor(q.layout.blocks, weights // q.layout.block_size)
     return Slab(span, min(sums // columns, _MOST_RUNS), columns)
 
 
@@ -135,7 +141,7 @@ def wide_tiling(x: jax.Array, length: int, lines: int, q: QuantizedTensor) -> Ti
 def _wide_size(rows: int, length: int, lines: int, q: QuantizedTensor) -> int:
     """Arithmetic is so quick with fast dots that what counts is how threads share it."""
     # Once the result is half as large as a small matrix, two tiles take more memory than one.
-    if 4 * q.size <= (_wide_budget(q) if is_small(q) and 2 * rows >= length else _SMALL_BYTES):
+    if is_tiny(q) or (is_small(q) and 2 * rows >= length and 4 * q.size <= _wide_budget(q)):
         return lines
     line_bytes = _line_bytes(rows, length, 4)
     brief = rows <= FEW_ROWS and rows * q.size <= _ONE_THREAD_PRODUCTS

@@ -90,7 +90,8 @@ def _for_cpu(x: jax.Array, q: QuantizedTensor, activations: Activations) -> Kern
     if rounds and rows >= many and (kernel := _int8_tiles(rows, q, cpu)):
         return kernel
 
-    strips = not codes and crossovers.strips <= rows <= cpu.strip_rows and fits_strips(q)
+    strips = not codes and crossovers.strips <= rows <= cpu.strip_rows
+    strips &= fits_strips(q) and not budget.is_tiny(q)
     rounds &= not (strips and rows >= crossovers.unrounded_strips)
     floats = not codes and not strips
     candidates = {

@@ -48,7 +48,7 @@ def by_strips(x: jax.Array, q: QuantizedTensor, slab: Slab) -> jax.Array:
     grids = jax.tree.map(_narrowed, (q.grid, q.super_grid))
 
     def fill(out: jax.Array, column: Index, size: int) -> jax.Array:
-        def add_slab(total: Any, first: Index, count: int) -> jax.Array:
+        def add_slab(total: jax.Array, first: Index, count: int) -> jax.Array:
             # The last slab may overlap the one before it.
             is_new = first + jnp.arange(count) >= -(-first // count) * count
             piece = jnp.where(is_new[:, None, None], cut(x_runs, first, count, 0), 0)
@@ -56,7 +56,7 @@ def by_strips(x: jax.Array, q: QuantizedTensor, slab: Slab) -> jax.Array:
             return own_loop(_added, total, own_loop(loop, piece, q, grids, first, column))
 
         zeros = jnp.zeros_like(x, jnp.float32, (size // VECTOR, rows, VECTOR))
-        total = in_pieces(add_slab, zeros if runs > slab.runs else 0.0, runs, slab.runs)
+        total = in_pieces(add_slab, zeros if runs > slab.runs else jnp.float32(0), runs, slab.runs)
         return paste(out, total.swapaxes(0, 1).reshape(rows, size), 0, column)
 
     most = min(slab.columns, columns) // VECTOR * VECTOR
@@ -115,7 +115,7 @@ def _weights(
     return [decode(jnp.int32(field & mask), grid) for field in aligned(words, layout, 0)]
 
 
-def _added(total: Any, sums: jax.Array) -> jax.Array:
+def _added(total: jax.Array, sums: jax.Array) -> jax.Array:
     return total + add([_widened([run[:, :, 0], run[:, :, 1]], jnp.float32) for run in sums])
 
 
