@@ -13,8 +13,9 @@ from jaxq.codes.rounding import at_least_float32
 from jaxq.kernels.primitive import dequant_dot
 from jaxq.kernels.strategy import Activations
 from jaxq.kernels.tiles.across import across_stack
+from jaxq.support.precision import exact_matmul
 from jaxq.support.sharding import axis_names, leaf_specs, shard_count, spec_of, vary_alike
-from jaxq.tensors.basis import Basis, exact_matmul, pick
+from jaxq.tensors.basis import Basis, pick
 from jaxq.tensors.tensor import QuantizedTensor, per_column
 
 

@@ -137,3 +137,16 @@ def test_an_adapter_for_floats_means_the_same_on_a_quantized_matrix(axis):
     adapters["w"]["b"] += normal(2, 32)
     expected = floats["w"] + adapters["w"]["a"] @ adapters["w"]["b"]
     np.testing.assert_allclose(lora.merge({"w": q}, adapters)["w"], expected, atol=1e-6)
+
+
+def test_adapters_are_exact_on_a_gpu(qparams):
+    adapters = lora.init(qparams, {"*": 2}, key=jax.random.key(0))
+
+    def run(adapters):
+        merged = lora.merge(qparams, adapters)
+        return jaxq.wrap(apply)(lora.attach(qparams, adapters), IDS), merged
+
+    text = jax.export.export(jax.jit(run), platforms=["cuda"])(adapters).mlir_module()
+    dots = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert dots
+    assert all("HIGHEST" in line for line in dots)

@@ -18,7 +18,8 @@ from jaxq.codes import checks
 from jaxq.codes.formats import FormatLike
 from jaxq.quantization.from_floats import quantize
 from jaxq.quantization.planning import grouped_axis
-from jaxq.tensors.basis import LARGEST_ROTATION, Basis, exact_matmul, rotate
+from jaxq.support.precision import exact_matmul
+from jaxq.tensors.basis import LARGEST_ROTATION, Basis, rotate
 from jaxq.tensors.dequantization import dequantize
 from jaxq.tensors.tensor import QuantizedTensor
 

@@ -15,7 +15,7 @@ from jaxq.codes.formats import Format, FormatLike
 from jaxq.codes.packing import resize
 from jaxq.quantization.from_floats import on_same_grid, quantize
 from jaxq.quantization.planning import grouped_axis
-from jaxq.tensors.basis import exact_matmul
+from jaxq.support.precision import exact_matmul
 from jaxq.tensors.grid import Grid, apply_grid, nearest_values
 from jaxq.tensors.tensor import QuantizedTensor, grid_of_each_value
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq.codes import checks
-from jaxq.tensors.basis import exact_matmul
+from jaxq.support.precision import exact_matmul
 
 # Far more than stability needs. It costs little on inputs like the calibration's, and keeps the
 # gain on unlike ones, where the inputs are correlated in other ways.

@@ -22,8 +22,8 @@ from jaxq.calibration.pieces import Piece
 from jaxq.calibration.shelf import Held, Shelf
 from jaxq.calibration.stepping import Product, Run, Stepper
 from jaxq.calibration.subject import Subject, fetched
+from jaxq.support.precision import exact_matmul
 from jaxq.support.progress import Progress, progress
-from jaxq.tensors.basis import exact_matmul
 from jaxq.tensors.dequantization import dequantize
 from jaxq.tensors.tensor import QuantizedTensor
 from jaxq.tracing.mixed import Mixed

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from numpy.typing import NDArray
 
+from jaxq.support.precision import exact_matmul
 from jaxq.support.sharding import compiler_sharded, spec_of
 
 LARGEST_ROTATION = 1 << 12
@@ -85,13 +86,6 @@ def pick(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
     rank = max(x.ndim, indices.ndim)
     x, indices = (lax.broadcast_to_rank(part, rank) for part in (x, indices))
     return jnp.take_along_axis(x, indices, axis, mode="clip")
-
-
-def exact_matmul(a: jax.Array, b: Any) -> jax.Array:
-    """In full float32. A CPU is exact by default, and slow in JAX 0.12 when asked for more."""
-    return lax.platform_dependent(
-        a, b, cpu=jnp.matmul, default=functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    )
 
 
 def rotate(x: jax.Array, size: int, axis: int) -> jax.Array:

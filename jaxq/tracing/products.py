@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxq.codes.packing import resize
 from jaxq.codes.rounding import at_least_float32
+from jaxq.support.precision import exact
 from jaxq.support.sharding import shard_count, spec_of
 from jaxq.tensors.regrouping import join_groups
 from jaxq.tensors.tensor import QuantizedTensor
@@ -57,10 +58,10 @@ def dot_general(
     if view.is_packed:
         total = _packed(x, x_labels, labels, view, matmul, split)
     else:
-        total = jnp.einsum(x, x_labels, view.source, range(len(sizes)), labels)
+        total = exact(jnp.einsum, x, x_labels, view.source, range(len(sizes)), labels)
     if view.update is not None:
         a, b = (_labelled(part, view, len(size_of)) for part in view.update)
-        total += jnp.einsum(x, x_labels, *a, *b, labels).astype(total.dtype)
+        total += exact(jnp.einsum, x, x_labels, *a, *b, labels).astype(total.dtype)
     return total.reshape(result)
 
 

@@ -20,7 +20,7 @@ from jaxq.support.sharding import leaf_specs, shard_count
 from jaxq.tensors.dequantization import dequantize
 from jaxq.tensors.regrouping import cut_groups, split_groups, with_border
 from jaxq.tensors.tensor import QuantizedTensor, per_column
-from jaxq.tracing.weights import Adapted, Weight
+from jaxq.tracing.weights import Adapted, Weight, formed_update
 
 
 class NoRuleError(Exception):
@@ -103,12 +103,12 @@ class View:
         if self.is_zero:
             values = jnp.zeros_like(values)
         elif self.update is not None:
-            values += jnp.einsum("r...,r...->...", *self.update)
+            values += formed_update(*self.update)
         return self._arranged(values)
 
     def update_floats(self) -> jax.Array | None:
         """What the low-rank update adds to `floats`."""
-        return self.update and self._arranged(jnp.einsum("r...,r...->...", *self.update))
+        return self.update and self._arranged(formed_update(*self.update))
 
     def _arranged(self, values: jax.Array) -> jax.Array:
         order = list(itertools.chain(*self.axes))

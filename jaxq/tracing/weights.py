@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq.support.precision import exact
 from jaxq.tensors.tensor import QuantizedTensor
 
 
@@ -40,6 +41,11 @@ class Adapted:
 
 
 Weight = QuantizedTensor | Adapted | jax.Array
+
+
+def formed_update(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The floats that the parts of a low-rank update stand for."""
+    return exact(jnp.einsum, "r...,r...->...", a, b)
 
 
 def is_weight(leaf: object) -> bool:

@@ -14,6 +14,7 @@ from jaxq.tracing.jaxprs import result_type
 from jaxq.tracing.policy import Policy
 from jaxq.tracing.rules.table import Interpreter, rule
 from jaxq.tracing.view import NoRuleError, View
+from jaxq.tracing.weights import formed_update
 
 
 @rule("dynamic_slice")
@@ -81,5 +82,5 @@ def _look_up(policy: Policy, view: View, axis: int, ids: jax.Array) -> jax.Array
             jnp.take(part, ids, 1 + factor, mode="clip") if part.shape[1 + factor] > 1 else part
             for part in view.update
         )
-        rows += jnp.moveaxis(jnp.einsum("r...,r...->...", a, b), factor, 0).astype(rows.dtype)
+        rows += jnp.moveaxis(formed_update(a, b), factor, 0).astype(rows.dtype)
     return rows
