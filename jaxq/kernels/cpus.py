@@ -21,8 +21,8 @@ class Cpu(NamedTuple):
         int8_share: The share of the budget for an int8 tile.
         int8_caches: Its size, in caches. A fast dot ends so soon that handing each tile to the
             threads costs more than misses do.
-        short_side_rows: The fewest rows for `int8_tiles` beside a short side, where its passes
-            over x and the result weigh more.
+        short_side_rows: The fewest rows at which `rounded_rows` gives way beside a short side,
+            where other kernels' passes over x and the result weigh more.
         small_rounded_rows: If rounding many rows for a small matrix costs more than it saves, the
             count from which it does.
     """
@@ -54,6 +54,7 @@ class Crossovers(NamedTuple):
     unrounded_strips: int = 64
 
 
+_SHORT_SIDE = 768
 # With VNNI, an int8 dot takes 2.5 times as long on JAX 0.10 as on 0.12.
 _TILES = 16 if jax.__version_info__ >= (0, 12) else 48
 # Without fast dots, and with them. The cheaper the unpacking, the later tiles take over.
@@ -61,7 +62,7 @@ _CROSSOVERS = {
     "up to 4 bits": (Crossovers(0, 16, 192), Crossovers(0, 8, _TILES)),
     "5 to 7 bits": (Crossovers(0, 8, 64), Crossovers(0, 4, _TILES)),
     "8 bits": (Crossovers(0, 8, 64), Crossovers(0, 4, _TILES, unrounded_strips=8)),
-    "small int8": (Crossovers(0, 16, 64), Crossovers(0, 4, _TILES, unrounded_strips=8)),
+    "small int8": (Crossovers(0, 16, 64), Crossovers(0, 4, _TILES)),
     "float": (Crossovers(0, 8, 32), Crossovers(0, 4, _TILES)),
     "polynomial": (Crossovers(1, 6, 32), Crossovers(1, 3, _TILES, strips=1)),
     "table": (Crossovers(5, 2, 32), Crossovers(2, 2, _TILES, strips=1)),
@@ -78,7 +79,11 @@ def this_cpu() -> Cpu:
 
 
 def crossovers(q: QuantizedTensor, cpu: Cpu) -> Crossovers:
-    return _CROSSOVERS[_kind(q)][cpu.fast_dots]
+    usual = _CROSSOVERS[_kind(q)][cpu.fast_dots]
+    if min(q.shape) > _SHORT_SIDE:
+        return usual
+    rounded = max(usual.int8_tiles, cpu.short_side_rows)
+    return usual._replace(int8_tiles=rounded, unrounded_strips=rounded)
 
 
 def _kind(q: QuantizedTensor) -> str:

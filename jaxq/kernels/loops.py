@@ -38,6 +38,13 @@ def own_loop(function: Callable[..., jax.Array], *args: Any) -> jax.Array:
     )
 
 
+def compiled_once(function: Callable[..., Result]) -> Callable[..., Result]:
+    """XLA optimizes `function` once, however many layers call it. No two calls then run at once."""
+    if not hasattr(jax, "Inline"):  # Before JAX 0.11.
+        return function
+    return jax.jit(function, inline=jax.Inline.XLA_LATE)
+
+
 def in_pieces(
     fill: Callable[[Result, Index, int], Result],
     out: Result,

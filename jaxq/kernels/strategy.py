@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxq.kernels import budget, cpus
 from jaxq.kernels.gpu import fits_hopper, has_hopper, hopper_dot
-from jaxq.kernels.loops import tie
+from jaxq.kernels.loops import compiled_once, tie
 from jaxq.kernels.rows.blocks import halved, in_half_blocks
 from jaxq.kernels.rows.floats import float_row_bytes, float_rows
 from jaxq.kernels.rows.integers import (
@@ -31,7 +31,6 @@ Activations = Literal["int8"] | None
 Kernel = Callable[[jax.Array, QuantizedTensor], jax.Array]
 
 _MOST_INT32_ROWS = 6
-_SHORT_SIDE = 768
 
 
 class _RowKernel(NamedTuple):
@@ -83,11 +82,10 @@ def _for_cpu(x: jax.Array, q: QuantizedTensor, activations: Activations) -> Kern
     """A kernel that beats exact tiles, if there is one. Groups run along the contracted axis."""
     cpu, rows, codes = cpus.this_cpu(), len(x), x.dtype == jnp.int8
     crossovers = cpus.crossovers(q, cpu)
-    many = max(crossovers.int8_tiles, cpu.short_side_rows if min(q.shape) <= _SHORT_SIDE else 0)
     rounds = activations == "int8" and not codes
     if cpu.small_rounded_rows and budget.is_small(q):
-        rounds &= rows < min(many, cpu.small_rounded_rows)
-    if rounds and rows >= many and (kernel := _int8_tiles(rows, q, cpu)):
+        rounds &= rows < min(crossovers.int8_tiles, cpu.small_rounded_rows)
+    if rounds and rows >= crossovers.int8_tiles and (kernel := _int8_tiles(rows, q, cpu)):
         return kernel
 
     strips = not codes and crossovers.strips <= rows <= cpu.strip_rows
@@ -102,8 +100,8 @@ def _for_cpu(x: jax.Array, q: QuantizedTensor, activations: Activations) -> Kern
     }
     for row_kernel, applies in candidates.items():
         if applies and q.layout.block_size >= 8 and row_kernel.rows_at_once(q):
-            return _in_pieces(row_kernel, rows, q)
-    return _tied(by_strips, slab=budget.slab(rows, q)) if strips else None
+            return compiled_once(_in_pieces(row_kernel, rows, q))
+    return compiled_once(_tied(by_strips, slab=budget.slab(rows, q))) if strips else None
 
 
 def _in_pieces(kernel: _RowKernel, rows: int, q: QuantizedTensor) -> Kernel:
