@@ -35,9 +35,9 @@ _FEWEST_RUNS, _MOST_RUNS = 6, 64
 _REGISTERS = 32
 
 
-def is_small(q: QuantizedTensor) -> bool:
+def is_small(q: QuantizedTensor, few_weights: int = _FEW_WEIGHTS_A_VALUE) -> bool:
     """Whether a pass over a row of x and of the result costs much beside their product."""
-    return q.size < _FEW_WEIGHTS_A_VALUE * sum(q.shape) and q.size < _TILE_BYTES // 2
+    return q.size < few_weights * sum(q.shape) and q.size < _TILE_BYTES // 2
 
 
 def _budget(q: QuantizedTensor) -> int:
@@ -93,8 +93,8 @@ def slab(rows: int, q: QuantizedTensor) -> Slab:
     """How `by_strips` cuts `q`. A slab has enough runs to pay for adding it to the total."""
     sums = _SLAB_BYTES // (4 * rows)
     columns = min(q.shape[1], sums // _FEWEST_RUNS)
-    # A longer run spills, but spares a short product waking a thread to add up partial sums.
-    weights = 2 * _REGISTERS if is_small(q) and rows <= 16 else _REGISTERS
+    # A longer run spills, but halves the partial sums, so that no thread is woken to add them.
+    weights = 2 * _REGISTERS if is_small(q) else _REGISTERS
     span = largest_divisor(q.layout.blocks, weights // q.layout.block_size)
     return Slab(span, min(sums // columns, _MOST_RUNS), columns)
 

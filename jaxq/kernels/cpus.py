@@ -23,8 +23,8 @@ class Cpu(NamedTuple):
             threads costs more than misses do.
         short_side_rows: The fewest rows at which `rounded_rows` gives way beside a short side,
             where other kernels' passes over x and the result weigh more.
-        small_rounded_rows: If rounding many rows for a small matrix costs more than it saves, the
-            count from which it does.
+        few_weights: With fewer weights than this for each entry of a row of x and of the result,
+            those passes cost more than `int8_tiles` saves.
     """
 
     fast_dots: bool
@@ -32,12 +32,21 @@ class Cpu(NamedTuple):
     int8_share: float
     int8_caches: int
     short_side_rows: int
-    small_rounded_rows: int | None
+    few_weights: int
 
 
-AVX2 = Cpu(False, 0, 0.8, 1, 0, 96)
-ARM = Cpu(True, 0, 0.55, 3, 48, None)
-AVX512 = Cpu(True, 32, 0.55, 3, 48, None)
+AVX2 = Cpu(
+    fast_dots=False, strip_rows=0, int8_share=0.8, int8_caches=1, short_side_rows=0, few_weights=480
+)
+AVX512 = Cpu(
+    fast_dots=True,
+    strip_rows=32,
+    int8_share=0.55,
+    int8_caches=3,
+    short_side_rows=48,
+    few_weights=240,
+)
+ARM = AVX512._replace(strip_rows=0)
 
 
 class Crossovers(NamedTuple):

@@ -31,6 +31,7 @@ Activations = Literal["int8"] | None
 Kernel = Callable[[jax.Array, QuantizedTensor], jax.Array]
 
 _MOST_INT32_ROWS = 6
+_MOST_SMALL_ROUNDED_ROWS = 96
 
 
 class _RowKernel(NamedTuple):
@@ -83,8 +84,9 @@ def _for_cpu(x: jax.Array, q: QuantizedTensor, activations: Activations) -> Kern
     cpu, rows, codes = cpus.this_cpu(), len(x), x.dtype == jnp.int8
     crossovers = cpus.crossovers(q, cpu)
     rounds = activations == "int8" and not codes
-    if cpu.small_rounded_rows and budget.is_small(q):
-        rounds &= rows < min(crossovers.int8_tiles, cpu.small_rounded_rows)
+    if budget.is_small(q, cpu.few_weights):
+        # Rounding many rows would cost more than it saves.
+        rounds &= rows < min(crossovers.int8_tiles, _MOST_SMALL_ROUNDED_ROWS)
     if rounds and rows >= crossovers.int8_tiles and (kernel := _int8_tiles(rows, q, cpu)):
         return kernel
 
