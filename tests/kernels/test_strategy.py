@@ -105,10 +105,12 @@ def test_each_kind_of_cpu_gets_right_tiles(cpu, rows, depth, columns):
         np.testing.assert_array_equal(product(x, matrix), x @ np.asarray(matrix.codes))
 
 
-@pytest.mark.parametrize("shape", [(384, 1536), (1536, 384), (512, 512)])
-def test_a_small_matrix_is_still_cut_into_tiles(cpu, shape):
+@pytest.mark.parametrize(
+    ("rows", "shape"), [(32, (384, 1536)), (40, (1536, 384)), (40, (512, 512))]
+)
+def test_a_small_matrix_is_still_cut_into_pieces(cpu, rows, shape):
     q = weight(*shape)
-    used = temporary_bytes(lambda x, q: x @ q, shaped(40, shape[0]), q)
+    used = temporary_bytes(lambda x, q: x @ q, shaped(rows, shape[0]), q)
     assert used < 4 * q.size * 3 / 4
 
 
@@ -124,6 +126,16 @@ def test_strips_compile_to_unguarded_vectors_of_512_bits(tmp_path, format):
     loop = max(codes, key=lambda code: code.count("fmul"))
     assert "vector.memcheck" not in loop
     assert loop.count("fmul") == len(re.findall(r"fmul [a-z ]*<16 x float>", loop)) >= 32
+
+
+@pytest.mark.skipif(not hasattr(jax, "Inline"), reason="needs JAX 0.11")
+def test_layers_share_one_few_row_product():
+    def layers(x, weights):
+        return functools.reduce(lambda h, q: h @ q, weights, x)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        text = jax.jit(layers).lower(shaped(1, 256), [weight(256, 256)] * 3).as_text()
+    assert text.count('inlineable = "xla_late"') == 1
 
 
 def decode_loop(x, q):
