@@ -45,7 +45,7 @@ class VariantsTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     def test_int8_activations_are_rounded(self):
         q = jaxq.quantize(normal(96, 40), "uint4")
-        for x in (normal(96), normal(50, 96)):
+        for x in (normal(96), normal(40, 96)):
             product = self.variant(functools.partial(jaxq.dot, activations="int8"))(x, q)
             assert_close(product, x @ exact(q), INT8_ROUNDING)
             assert np.abs(product - x @ exact(q)).max() > 1e-4

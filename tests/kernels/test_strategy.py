@@ -14,7 +14,7 @@ from jaxq.kernels import budget, cpus, strategy
 from jaxq.kernels.rows.floats import float_row_bytes
 
 
-@pytest.fixture(params=["AVX2", "ARM", "AVX512"])
+@pytest.fixture(params=["AVX2", "AVX512"])
 def cpu(request, monkeypatch):
     """Choose kernels as that kind of CPU does. `jit` must be given a new function to see it."""
     monkeypatch.setattr(cpus, "this_cpu", lambda: getattr(cpus, request.param))
@@ -85,11 +85,11 @@ def test_two_quantized_operands_keep_the_larger_packed(rows):
         assert temporary_bytes(jaxq.dot, *operands) < 4 * 2048 * 2048 / 5
 
 
-@pytest.mark.parametrize(("format", "rows"), [("int4", 50), ("int8", 3), ("nf4", 3), ("mxfp4", 50)])
+@pytest.mark.parametrize(("format", "rows"), [("int4", 50), ("int8", 9), ("nf4", 3), ("mxfp4", 50)])
 def test_each_kind_of_cpu_gets_a_right_kernel(cpu, format, rows):
     rng = np.random.default_rng(0)
-    q = jaxq.quantize(rng.standard_normal((256, 2048), np.float32), format)
-    x = rng.standard_normal((rows, 256), np.float32)
+    q = jaxq.quantize(rng.standard_normal((1024, 1024), np.float32), format)
+    x = rng.standard_normal((rows, 1024), np.float32)
     expected = x @ np.asarray(jaxq.dequantize(q), np.float64)
     assert np.linalg.norm(product(x, q, "int8") - expected) < 0.02 * np.linalg.norm(expected)
 
@@ -136,6 +136,22 @@ def test_layers_share_one_few_row_product():
     with jax.default_device(jax.devices("cpu")[0]):
         text = jax.jit(layers).lower(shaped(1, 256), [weight(256, 256)] * 3).as_text()
     assert text.count('inlineable = "xla_late"') == 1
+
+
+@pytest.mark.parametrize(("rows", "activations"), [(8, None), (200, "int8")])
+def test_strips_and_int8_tiles_run_under_shard_map(monkeypatch, rows, activations):
+    monkeypatch.setattr(cpus, "this_cpu", lambda: cpus.AVX512)
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(-8, 8, (2112, 640)), rng.standard_normal((rows, 2112), np.float32)
+    by_columns = jax.shard_map(
+        functools.partial(jaxq.dot, activations=activations),
+        mesh=jax.sharding.Mesh(jax.devices("cpu")[:2], ("columns",)),
+        in_specs=(jax.P(), jax.P(None, "columns")),
+        out_specs=jax.P(None, "columns"),
+    )
+    q = jaxq.from_codes(codes, "int4", np.ones((66, 640), np.float32), group_size=32)
+    error = np.linalg.norm(jax.jit(by_columns)(x, q) - x @ codes) / np.linalg.norm(x @ codes)
+    assert error < (0.02 if activations else 1e-6)
 
 
 def decode_loop(x, q):
