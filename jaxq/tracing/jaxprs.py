@@ -35,6 +35,10 @@ def holds(eqn: JaxprEqn, primitives: Collection[str]) -> bool:
     return eqn.primitive.name in primitives or any(holds(each, primitives) for each in inner)
 
 
+def is_batched_product(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "dot_general" and any(eqn.params["dimension_numbers"][1])
+
+
 def variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 

@@ -31,14 +31,16 @@ class _Origin:
     """The weight, without its arrays, and the use that turned its rows into floats.
 
     Attributes:
-        is_summed: Whether an input was added, which may be activations or an update.
+        is_summed: Whether an array as large was added, which may be activations or an update.
         is_fresh: Whether that sum has met no other array yet.
+        is_batch: Whether that sum had more than two axes.
     """
 
     view: View
     use: str
     is_summed: bool = False
     is_fresh: bool = False
+    is_batch: bool = False
 
 
 class Rows:
@@ -75,8 +77,10 @@ class Rows:
             self._origins.set(new, self._origins.get(old))
 
     def enter_loop(self, start: Sequence[Any], carry: Sequence[Any]) -> None:
-        """What a loop carries is an input of its body, unless it starts as rows."""
-        self.enter([x if x in self else None for x in start], carry)
+        """What a loop carries is also an input of its body, since any step may have changed it."""
+        self.enter(start, carry)
+        for x in carry:
+            self._sources.add_input(x)
 
     def leave(self, eqn: JaxprEqn, results: list[Any]) -> list[Any]:
         """Follow the first `results` of a call's body out to those of the call."""
@@ -110,14 +114,14 @@ class Rows:
         name, size = eqn.primitive.name, jaxprs.size(eqn.invars[side])
         pairs = list(zip(map(self._origins.get, args), map(jaxprs.size, eqn.invars), strict=True))
         other = max((n for each, n in pairs if each is not origin), default=0)
-        arrays = (x for x, (_, n) in zip(args, pairs, strict=True) if n > 1)
-        inputs = frozenset().union(*map(self._sources.inputs, arrays))
-        is_sum = name == "add" and other >= size and bool(inputs)
+        is_sum = name == "add" and other >= size
         if is_sum and not origin.is_summed:
-            origin = dataclasses.replace(origin, is_summed=True, is_fresh=results[0].ndim == 2)
+            is_batch = results[0].ndim > 2
+            origin = dataclasses.replace(origin, is_summed=True, is_fresh=True, is_batch=is_batch)
         elif other > 1:
             origin = dataclasses.replace(origin, is_fresh=False)
-        if origin.is_summed and not origin.is_fresh and ACTIVATIONS in inputs:
+        is_active = origin.is_batch or any(ACTIVATIONS in self._sources.of(x) for x in args)
+        if origin.is_summed and not origin.is_fresh and is_active:
             return
         if name in _JOINS:
             size = sum(n for each, n in pairs if each)
@@ -127,17 +131,13 @@ class Rows:
 
     def _is_matrix(self, origin: _Origin, eqn: JaxprEqn, args: Sequence[Any], side: int) -> bool:
         """Whether operand number `side` of a product or a look-up is the weight in it."""
-        own, other = self._sources.inputs(args[side]), self._sources.of(args[1 - side])
-        if own and other == PARAMETERS:
-            return False
-        if not origin.is_summed:
-            return True
-        if eqn.primitive.name == "gather":
-            if not other - PARAMETERS:  # Fixed places, as of a class token.
-                return False
-        elif origin.is_fresh and side == 1:
-            return True
-        return ACTIVATIONS not in own and own.isdisjoint(other)
+        own, other = self._sources.inputs(args[side]), self._sources.inputs(args[1 - side])
+        is_apart = bool(other) and ACTIVATIONS not in own and own.isdisjoint(other)
+        if origin.is_batch:  # It would have to be a matrix for each example.
+            return is_apart and bool(own) and jaxprs.is_batched_product(eqn)
+        if not origin.is_summed or (origin.is_fresh and side == 1):
+            return bool(other) or not own
+        return is_apart
 
 
 def added_table(eqn: JaxprEqn, args: Sequence[Any]) -> Any:

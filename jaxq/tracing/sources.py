@@ -18,7 +18,7 @@ from jaxq.tracing.joined import is_view
 Fact = TypeVar("Fact")
 
 PARAMETERS = frozenset({"parameters"})
-# Among the sources of what an input has become in a product or a look-up with a parameter.
+# Among the sources of what an input has become in a look-up, or in a product with a parameter.
 ACTIVATIONS = "activations"
 
 
@@ -57,11 +57,15 @@ class Sources(ByArray[frozenset[object]]):
     def inputs(self, x: Any) -> frozenset[object]:
         return self.of(x) - PARAMETERS
 
+    def add_input(self, x: Any) -> None:
+        self.set(x, self.of(x) | {object()})
+
     def note(self, eqn: JaxprEqn, args: Sequence[Any], results: Sequence[Any]) -> None:
         pairs = zip(eqn.invars, args, strict=True)
         each = [self.of(arg) for var, arg in pairs if not isinstance(var, Literal)]
         sources = frozenset().union(*each)
-        if PARAMETERS in each and sources != PARAMETERS and jaxprs.holds(eqn, jaxprs.MATRIX_USES):
+        uses = jaxprs.MATRIX_USES if PARAMETERS in each else ("gather",)
+        if sources - PARAMETERS and jaxprs.holds(eqn, uses):
             sources |= {ACTIVATIONS}
         for result in results:
             if self.get(result) is None:  # An inlined call has said more.
