@@ -17,7 +17,7 @@ from jaxq.llm.decoder import Activations, Decoder
 from jaxq.llm.generation import continuations
 from jaxq.llm.prompts import Tokens, sequence_logits
 from jaxq.llm.sampling import make_sampler
-from jaxq.llm.stopping import Stop, single_tokens, stop_texts, until
+from jaxq.llm.stopping import Stop, context, single_tokens, stop_texts, until
 from jaxq.llm.tokenizer import TOKENIZER_FILE, Tokenizer
 from jaxq.llm.weights import Weights, check_weights
 from jaxq.tensors.tensor import is_tensor
@@ -224,9 +224,10 @@ class Model:
         """Each step's tokens, for the sequences that have reached no stop."""
         if texts:
             ends |= single_tokens(self.tokenizer, texts)
+        contexts = [context(self.tokenizer, prompt.tolist()) for prompt in prompts if texts]
 
         def is_open(index: int, tokens: list[int]) -> bool:
-            written = self.tokenizer.decode(tokens, after=prompts[index][-1:].tolist())
+            written = self.tokenizer.decode(tokens, after=contexts[index])
             return not any(text in written for text in texts)
 
         running: dict[int, list[int]] = {index: [] for index in range(len(prompts))}

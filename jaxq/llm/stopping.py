@@ -35,6 +35,14 @@ def single_tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> set[int]:
     return found
 
 
+def context(tokenizer: Tokenizer, prompt: list[int]) -> list[int]:
+    """The shortest end of `prompt` after which tokens decode as they do after all of it."""
+    for start in reversed(range(len(prompt))):
+        if tokenizer.decode(prompt[start:])[:1] not in ("", "\N{REPLACEMENT CHARACTER}"):
+            return prompt[start:]
+    return prompt
+
+
 def until(pieces: Iterable[str], texts: Sequence[str]) -> Iterator[str]:
     """The `pieces` before the first of the `texts`. What may start one waits until it does not."""
     waiting = ""

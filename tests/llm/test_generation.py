@@ -57,6 +57,13 @@ def test_stops_at_text_that_spans_tokens_or_ends_inside_one(llama):
         model.generate(prompts[0], stop=[3])
 
 
+def test_stops_at_text_that_follows_a_special_token(llama):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    llama.tokenizer["added_tokens"] = [{"id": 42, "content": "▁w42", "special": True} | flags]
+    model, tokens = llm.load(llama.save()), reference_continuation(llama, PROMPT, 2)
+    assert model.generate_tokens(PROMPT, 8, stop=f" w{tokens[0]} w{tokens[1]}") == tokens
+
+
 def test_cache_grows_with_the_text(llama, monkeypatch):
     monkeypatch.setattr(generation, "_LOOK_AHEAD", 4)
     prompt = np.random.default_rng(0).integers(96, size=120).tolist()
