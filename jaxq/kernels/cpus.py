@@ -65,16 +65,16 @@ class Crossovers(NamedTuple):
 
 _SHORT_SIDE = 768
 # With VNNI, an int8 dot takes 2.5 times as long on JAX 0.10 as on 0.12.
-_EARLY, _LATE = (16, 24) if jax.__version_info__ >= (0, 12) else (48, 48)
+_TILE_ROWS = 24 if jax.__version_info__ >= (0, 12) else 48
 # Without fast dots, and with them. The cheaper the unpacking, the later tiles take over.
 _CROSSOVERS = {
-    "up to 4 bits": (Crossovers(0, 16, 192), Crossovers(0, 8, _EARLY)),
-    "5 to 7 bits": (Crossovers(0, 8, 64), Crossovers(0, 4, _EARLY)),
-    "8 bits": (Crossovers(0, 8, 64), Crossovers(0, 4, _LATE, unrounded_strips=8)),
-    "small int8": (Crossovers(0, 16, 64), Crossovers(0, 4, _EARLY)),
-    "float": (Crossovers(0, 8, 32), Crossovers(0, 4, _LATE)),
-    "polynomial": (Crossovers(1, 6, 32), Crossovers(1, 3, _LATE, strips=1)),
-    "table": (Crossovers(5, 2, 32), Crossovers(2, 2, _LATE, strips=1)),
+    "up to 4 bits": (Crossovers(0, 16, 192), Crossovers(0, 8, _TILE_ROWS)),
+    "5 to 7 bits": (Crossovers(0, 8, 64), Crossovers(0, 4, _TILE_ROWS, unrounded_strips=17)),
+    "8 bits": (Crossovers(0, 8, 64), Crossovers(0, 4, _TILE_ROWS, unrounded_strips=8)),
+    "small int8": (Crossovers(0, 16, 64), Crossovers(0, 4, _TILE_ROWS)),
+    "float": (Crossovers(0, 8, 32), Crossovers(0, 4, _TILE_ROWS)),
+    "polynomial": (Crossovers(1, 6, 32), Crossovers(1, 3, _TILE_ROWS, strips=1)),
+    "table": (Crossovers(5, 2, 32), Crossovers(2, 2, _TILE_ROWS, strips=1)),
 }
 
 
