@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste, tie
 from jaxq.kernels.rows.strips import Slab
-from jaxq.kernels.sums import largest_divisor
+from jaxq.kernels.sums import STREAMS, largest_divisor
 from jaxq.kernels.tiles.plain import FEW_ROWS, VECTOR, Tiling, cut_columns, empty_result
 from jaxq.tensors.tensor import QuantizedTensor
 
@@ -85,10 +85,6 @@ def in_row_pieces(
     return in_pieces(fill, empty_result(x, q.shape[1]), len(x), at_once, align=2)
 
 
-def is_tiny(q: QuantizedTensor) -> bool:
-    return 4 * q.size <= _SMALL_BYTES
-
-
 def slab(rows: int, q: QuantizedTensor) -> Slab:
     """How `by_strips` cuts `q`. A slab has enough runs to pay for adding it to the total."""
     sums = _SLAB_BYTES // (4 * rows)
@@ -96,7 +92,10 @@ def slab(rows: int, q: QuantizedTensor) -> Slab:
     # A longer run spills, but halves the partial sums, so that no thread is woken to add them.
     weights = 2 * _REGISTERS if is_small(q) else _REGISTERS
     span = largest_divisor(q.layout.blocks, weights // q.layout.block_size)
-    return Slab(span, min(sums // columns, _MOST_RUNS), columns)
+    runs = min(sums // columns, _MOST_RUNS)
+    # Many runs are slow to add up. They pay only if they make one slab, or their sums are few.
+    is_cut = rows > 2 and span * runs < q.layout.blocks
+    return Slab(span, min(runs, STREAMS) if is_cut else runs, columns)
 
 
 def tiling(
@@ -141,7 +140,7 @@ def wide_tiling(x: jax.Array, length: int, lines: int, q: QuantizedTensor) -> Ti
 def _wide_size(rows: int, length: int, lines: int, q: QuantizedTensor) -> int:
     """Arithmetic is so quick with fast dots that what counts is how threads share it."""
     # Once the result is half as large as a small matrix, two tiles take more memory than one.
-    if is_tiny(q) or (is_small(q) and 2 * rows >= length and 4 * q.size <= _wide_budget(q)):
+    if 4 * q.size <= (_wide_budget(q) if is_small(q) and 2 * rows >= length else _SMALL_BYTES):
         return lines
     line_bytes = _line_bytes(rows, length, 4)
     brief = rows <= FEW_ROWS and rows * q.size <= _ONE_THREAD_PRODUCTS

@@ -91,7 +91,7 @@ def _for_cpu(x: jax.Array, q: QuantizedTensor, activations: Activations) -> Kern
         return kernel
 
     strips = not codes and crossovers.strips <= rows <= cpu.strip_rows
-    strips &= fits_strips(q) and not budget.is_tiny(q)
+    strips &= fits_strips(q)
     rounds &= not (strips and rows >= crossovers.unrounded_strips)
     floats = not codes and not strips
     candidates = {

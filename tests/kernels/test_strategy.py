@@ -114,6 +114,10 @@ def test_a_small_matrix_is_still_cut_into_pieces(cpu, rows, shape):
     assert used < 4 * q.size * 3 / 4
 
 
+def test_a_deep_and_narrow_matrix_needs_no_copy_of_x(cpu):
+    assert temporary_bytes(lambda x, q: x @ q, shaped(32, 65536), weight(65536, 64)) < 4e6
+
+
 @pytest.mark.skipif(cpus.this_cpu() is not cpus.AVX512, reason="needs AVX-512")
 @pytest.mark.parametrize("format", ["uint4", "nvfp4"])
 def test_strips_compile_to_unguarded_vectors_of_512_bits(tmp_path, format):

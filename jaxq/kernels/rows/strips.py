@@ -25,6 +25,9 @@ from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.plain import VECTOR
 from jaxq.tensors.tensor import QuantizedTensor
 
+# With fewer, other kernels end before a second thread wakes. Tables take them longer to decode.
+_FEWEST_WEIGHTS, _FEWEST_TABLE_WEIGHTS = 150_000, 70_000
+
 
 class Slab(NamedTuple):
     """What one loop takes: at most `runs` runs of `span` blocks, and at most `columns`."""
@@ -36,22 +39,24 @@ class Slab(NamedTuple):
 
 def fits_strips(q: QuantizedTensor) -> bool:
     """A long table is read from memory, in floats, and a short block is too little for a run."""
-    format = q.layout.format
-    is_long = isinstance(format, TableFormat) and format.bits > 5
+    is_table = isinstance(q.layout.format, TableFormat)
+    if q.size < (_FEWEST_TABLE_WEIGHTS if is_table else _FEWEST_WEIGHTS):
+        return False
+    is_long = is_table and q.layout.format.bits > 5
     return q.shape[1] >= VECTOR and q.layout.block_size >= 8 and not is_long
 
 
 def by_strips(x: jax.Array, q: QuantizedTensor, slab: Slab) -> jax.Array:
     """`x @ q` in x's dtype."""
     rows, columns, runs = len(x), q.shape[1], q.layout.blocks // slab.span
-    x_runs = plain.padded(x, q.layout).reshape(rows, runs, -1).swapaxes(0, 1)
+    x_runs = plain.padded(x, q.layout).reshape(rows, runs, -1)
     grids = jax.tree.map(_narrowed, (q.grid, q.super_grid))
 
     def fill(out: jax.Array, column: Index, size: int) -> jax.Array:
         def add_slab(total: jax.Array, first: Index, count: int) -> jax.Array:
             # The last slab may overlap the one before it.
             is_new = first + jnp.arange(count) >= -(-first // count) * count
-            piece = jnp.where(is_new[:, None, None], cut(x_runs, first, count, 0), 0)
+            piece = jnp.where(is_new[:, None], cut(x_runs, first, count, 1), 0).swapaxes(0, 1)
             loop = functools.partial(_partial_sums, size=size)
             return own_loop(_added, total, own_loop(loop, piece, q, grids, first, column))
 
