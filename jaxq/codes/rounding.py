@@ -1,5 +1,6 @@
 """Rounding and division that give the same result eagerly, under `jit` and in NumPy."""
 
+import itertools
 from typing import Literal
 
 import jax
@@ -59,7 +60,45 @@ def divide(x: jax.Array, divisor: ArrayLike) -> jax.Array:
     XLA multiplies by the reciprocal of a constant or broadcast divisor, which moves rounding
     ties. A divisor that depends on `x` rules that out.
     """
-    return x / jnp.where(jnp.isnan(x), x, jnp.where(divisor == 0, jnp.inf, divisor))
+    divisor = jnp.where(jnp.isnan(x), x, jnp.where(divisor == 0, jnp.inf, divisor))
+    return lax.platform_dependent(
+        x / divisor, x, divisor, cuda=refine_quotient, default=lambda quotient, *_: quotient
+    )
+
+
+@jax.custom_jvp
+@jax.jit
+def refine_quotient(quotient: jax.Array, x: jax.Array, divisor: jax.Array) -> jax.Array:
+    """Correct a float32 `quotient` that is a few units in the last place off, as a GPU's is."""
+    if quotient.dtype != jnp.float32:
+        return quotient
+
+    def halves(value: jax.Array) -> tuple[jax.Array, jax.Array]:
+        high = _leading_bits(value, 12)
+        return high, value - high
+
+    # Products of 12-bit halves are exact, so the remainder loses nothing to cancellation.
+    remainder = x
+    for first, second in itertools.product(halves(quotient), halves(divisor)):
+        remainder -= first * second
+    refined = quotient + remainder / divisor
+    return jnp.where(jnp.isfinite(refined) & (quotient != 0), refined, quotient)
+
+
+refine_quotient.defjvp(lambda primals, tangents: (refine_quotient(*primals), tangents[0]))
+
+
+def bfloat16_terms(x: jax.Array, count: int) -> list[jax.Array]:
+    """Arrays that add up to float32 `x`. Each holds 8 more of its 24 bits."""
+    if count == 1:
+        return [x.astype(jnp.bfloat16)]
+    top = _leading_bits(x, 8)
+    return [top.astype(jnp.bfloat16), *bfloat16_terms(x - top, count - 1)]
+
+
+def _leading_bits(x: jax.Array, count: int) -> jax.Array:
+    """Float32 `x` with its significand cut off. XLA may delete a cast there and back."""
+    return from_bits(as_bits(x) & -(1 << FLOAT32_MANTISSA_BITS + 1 - count))
 
 
 def round_to_integer(x: jax.Array, rounding: Rounding, key: jax.Array | None) -> jax.Array:

@@ -1,9 +1,10 @@
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxq.codes.rounding import absmax, divide, round_magnitude
+from jaxq.codes.rounding import absmax, divide, refine_quotient, round_magnitude
 
 
 class VariantsTest(chex.TestCase):
@@ -20,6 +21,18 @@ class VariantsTest(chex.TestCase):
         x[0, 5] = x[-1, -1] = np.nan
         actual = self.variant(lambda x: absmax(x, 1))(x)
         np.testing.assert_array_equal(actual, np.abs(x).max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("units", [-2, 0, 1])
+def test_an_approximate_quotient_is_refined(units):
+    x, divisor = np.random.default_rng(0).standard_normal((2, 4096), np.float32)
+    approximate = ((x / divisor).view(np.int32) + units).view(np.float32)
+    np.testing.assert_array_equal(refine_quotient(approximate, x, divisor), x / divisor)
+
+
+def test_refining_leaves_the_gradient_of_a_division_by_infinity():
+    gradient = jax.grad(lambda x: refine_quotient(x / jnp.inf, x, jnp.inf) + x)(jnp.float32(1))
+    assert gradient == 1
 
 
 def test_dividing_by_zero_gives_zero():
