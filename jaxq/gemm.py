@@ -4,6 +4,7 @@ Integer codes are summed in int32 and scaled at the end, as long as the scales a
 the contracted axis. Otherwise each block is scaled as it is summed.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,9 @@ from jaxq.codes.rounding import divide
 from jaxq.contraction import matmul, result_shape, turned
 from jaxq.kernels import budget
 from jaxq.kernels.fields import centred_ladder
+from jaxq.kernels.hopper import has_hopper
 from jaxq.kernels.rows.integers import coded_rows, fits_coded_rows, rounded_row_bytes
+from jaxq.kernels.shortcut import with_shortcut
 from jaxq.tensors.dequantization import dequantize
 from jaxq.tensors.grid import Grid, apply_grid, code_nearest_zero
 from jaxq.tensors.tensor import QuantizedTensor, per_column, plain_grid
@@ -37,10 +40,23 @@ class _Sums(NamedTuple):
     b: Any
 
 
-def float_product(a: QuantizedTensor, b: QuantizedTensor) -> jax.Array:
-    """`a @ b` in float32."""
+def float_product(a: QuantizedTensor, b: QuantizedTensor, dtype: Any, is_last: bool) -> jax.Array:
+    """`a @ b` in float32, for a result of `dtype`. It may be in that, if it `is_last` step."""
+    if has_hopper():
+        from jaxq.kernels.hopper.products import fits_pair, pair_dot
+
+        if fits_pair(a, b, dtype):
+            return with_shortcut(_as_dtype, pair_dot, a, b, dtype=dtype if is_last else jnp.float32)
     if a.size > b.size:
-        return turned(float_product, a, b)
+        return turned(functools.partial(float_product, dtype=dtype, is_last=is_last), a, b)
+    return _in_float32(a, b)
+
+
+def _as_dtype(a: QuantizedTensor, b: QuantizedTensor, dtype: Any) -> jax.Array:
+    return (turned(_in_float32, a, b) if a.size > b.size else _in_float32(a, b)).astype(dtype)
+
+
+def _in_float32(a: QuantizedTensor, b: QuantizedTensor) -> jax.Array:
     if a.size and not _obstacle(a, b) and a.shape[-1] <= _LONGEST_SUM:
         return _scaled_sums(a, b)
     if not _fits_blocks(a, b):

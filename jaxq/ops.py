@@ -176,7 +176,8 @@ def _product(
         result = jnp.matmul(a, b, preferred_element_type=dtype)
         dtype = result.dtype if bias is None else _float_dtype([result])
     elif not floats:
-        result, dtype = gemm.float_product(a, b), _float_dtype([a, b]) if dtype is None else dtype
+        dtype = _float_dtype([a, b]) if dtype is None else dtype
+        result = gemm.float_product(a, b, dtype, is_last=bias is None)
     else:
         own = _float_dtype(floats)
         dtype = own if dtype is None else dtype

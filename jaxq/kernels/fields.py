@@ -44,6 +44,12 @@ def split_blocks(x: jax.Array, layout: Layout) -> jax.Array:
     return split_axis(groups, layout.group_blocks, layout.block_size, -1)
 
 
+def merge_blocks(x: jax.Array, layout: Layout) -> jax.Array:
+    """From `[M, padded K]`, as `split_blocks` pads it, to `[M, K]`."""
+    grouped = split_axis(x, layout.groups, layout.padded_group_size, -1)
+    return layout.merge(grouped[..., : layout.group_size], -1)
+
+
 def find_pieces(layout: Layout) -> list[Piece]:
     """A block's fields in the order of memory. One that straddles two words makes two pieces."""
     found, bits = [], layout.format.bits

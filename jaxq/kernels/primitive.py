@@ -48,13 +48,18 @@ def _compute(x: jax.Array, *leaves: jax.Array, structure: Any, **options: Any) -
     return product.reshape(*x.shape[:-1], columns)
 
 
-def _lower(context: Any, *args: Any, platform: str, **params: Any) -> Any:
+def device_count(context: Any) -> int:
+    """How many devices the compiler may split the operands of a primitive's lowering over."""
     # With `in_shardings` alone, the operands' types do not show the mesh.
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
     for mesh in (aval.sharding.mesh for aval in context.avals_in):
         if not mesh.empty:
             devices = mesh.size // shard_count(mesh, mesh.manual_axes)
-    kernel = functools.partial(_compute, platform=platform, devices=devices)
+    return devices
+
+
+def _lower(context: Any, *args: Any, platform: str, **params: Any) -> Any:
+    kernel = functools.partial(_compute, platform=platform, devices=device_count(context))
     result = context.avals_out[0].sharding
     if result.mesh.explicit_axes and not result.mesh.auto_axes:
         # Only rows can be split over these axes, as `vmap` splits them outside of `shard_map`.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxq.kernels import budget, cpus
-from jaxq.kernels.gpu import fits_hopper, has_hopper, hopper_dot
+from jaxq.kernels.hopper import has_hopper
 from jaxq.kernels.loops import compiled_once, tie
 from jaxq.kernels.rows.blocks import halved, in_half_blocks
 from jaxq.kernels.rows.floats import float_row_bytes, float_rows
@@ -23,6 +23,7 @@ from jaxq.kernels.rows.lookup import fits_lookup, lookup_bytes, lookup_row
 from jaxq.kernels.rows.strips import by_strips, fits_strips
 from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.across import across_groups
+from jaxq.kernels.tiles.bfloat16 import bfloat16_tiles
 from jaxq.kernels.tiles.int8 import LONGEST_DEPTH, int8_tiles
 from jaxq.kernels.tiles.sharded import by_slabs
 from jaxq.tensors.tensor import QuantizedTensor, per_column
@@ -68,15 +69,25 @@ def choose_kernel(
     x: jax.Array, q: QuantizedTensor, activations: Activations, platform: str, devices: int
 ) -> Kernel:
     """The fastest kernel whose temporary memory is within the budget."""
-    codes = x.dtype == jnp.int8
     if devices > 1:
         tiling = budget.tiling(1, q.layout.length, q, platform, itemsize=4)
         return _tied(functools.partial(by_slabs, devices=devices), tiling=tiling)
-    if platform == "cuda" and not codes and has_hopper() and fits_hopper(q):
-        return hopper_dot
+    if platform == "cuda" and (kernel := _for_gpu(x, q)):
+        return kernel
     if platform == "cpu" and not q.layout.swapped and (kernel := _for_cpu(x, q, activations)):
         return kernel
     return _exact_tiles(x, q, platform)
+
+
+def _for_gpu(x: jax.Array, q: QuantizedTensor) -> Kernel | None:
+    if has_hopper():
+        from jaxq.kernels.hopper.products import hopper_kernel
+
+        if kernel := hopper_kernel(x, q):
+            return kernel
+    if x.dtype != jnp.bfloat16 or len(x) <= plain.FEW_ROWS:
+        return None
+    return _tied(bfloat16_tiles, tiling=budget.tiling(1, len(q), q, "cuda", itemsize=4))
 
 
 def _for_cpu(x: jax.Array, q: QuantizedTensor, activations: Activations) -> Kernel | None:

@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq.codes.packing import split_axis
+from jaxq.kernels.fields import merge_blocks
 from jaxq.kernels.loops import Index, cut, in_order, in_pieces, own_loop, paste
 from jaxq.kernels.sums import add, largest_divisor
 from jaxq.kernels.tiles import plain
 from jaxq.kernels.tiles.plain import Tiling
 from jaxq.tensors.grid import Grid
-from jaxq.tensors.layout import Layout
 from jaxq.tensors.tensor import QuantizedTensor, plain_grid
 
 
@@ -22,7 +21,7 @@ def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array
     block, blocks = layout.block_size, layout.blocks
     most = max(tiling.size // block, 1)
     if 2 < len(x) <= min(plain.FEW_ROWS, tiling.rows):
-        return _unpadded(_tiles_first(x, q, most, tiling), layout)
+        return merge_blocks(_tiles_first(x, q, most, tiling), layout)
 
     def fill_rows(out: jax.Array, row: Index, rows: int) -> jax.Array:
         piece = plain.widened(cut(x, row, rows, 0))
@@ -38,7 +37,7 @@ def across_groups(x: jax.Array, q: QuantizedTensor, tiling: Tiling) -> jax.Array
         return in_pieces(fill_tile, out, blocks, most)
 
     out = in_pieces(fill_rows, plain.empty_result(x, blocks * block), len(x), tiling.rows)
-    return _unpadded(out, layout)
+    return merge_blocks(out, layout)
 
 
 def across_stack(x: jax.Array, q: QuantizedTensor) -> jax.Array:
@@ -87,9 +86,3 @@ def _folded(row: jax.Array, q: QuantizedTensor, start: Index, count: int) -> jax
         return add([term(first) for first in range(0, len(row), size)])
 
     return own_loop(partial_sums, *plain.cut_blocks(q, start, count), row).sum(-1).ravel()
-
-
-def _unpadded(x: jax.Array, layout: Layout) -> jax.Array:
-    """Undo `plain.padded`."""
-    grouped = split_axis(x, layout.groups, layout.padded_group_size, -1)
-    return layout.merge(grouped[..., : layout.group_size], -1)

@@ -192,4 +192,8 @@ def multiply(
     product: Callable[..., jax.Array], a: jax.Array, b: jax.Array, tiling: Tiling
 ) -> jax.Array:
     a, b = widened(a), widened(b)
-    return product(a, b, precision=tiling.precision, preferred_element_type=result_dtype(a.dtype))
+    dtype = result_dtype(a.dtype)
+    if tiling.precision == lax.Precision.HIGHEST and any(size % 16 for size in b.shape[-2:]):
+        # On a GPU, JAX 0.11.2 doubles some ragged int8 products, such as [5, 70] @ [70, 3].
+        a, b = a.astype(dtype), b.astype(dtype)
+    return product(a, b, precision=tiling.precision, preferred_element_type=dtype)
