@@ -6,6 +6,9 @@ import pytest
 # The tests share a GPU between several processes.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
+if jax.default_backend() != "cpu":
+    # For the floats that results are compared with. test_export.py shows that jaxq needs none.
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 # These test which operations are issued, and not their machine code, which is slow to optimize.
 ABOVE_THE_KERNELS = {

@@ -67,7 +67,9 @@ def test_training_with_optax_forms_no_float_matrix():
     for _ in range(30):
         last, *state = step(*state, q)
     assert last < first / 2
-    assert step.lower(*state, q).compile().memory_analysis().temp_size_in_bytes < 1024 * 1024
+    # A GPU's library would add 32 MB of workspace.
+    on_cpu = step.lower(*jax.device_put((*state, q), jax.devices("cpu")[0])).compile()
+    assert on_cpu.memory_analysis().temp_size_in_bytes < 1024 * 1024
 
 
 @pytest.mark.parametrize("custom", [jax.custom_jvp, jax.custom_vjp])

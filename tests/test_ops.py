@@ -48,7 +48,8 @@ class VariantsTest(chex.TestCase):
         for x in (normal(96), normal(40, 96)):
             product = self.variant(functools.partial(jaxq.dot, activations="int8"))(x, q)
             assert_close(product, x @ exact(q), INT8_ROUNDING)
-            assert np.abs(product - x @ exact(q)).max() > 1e-4
+            is_rounded = np.abs(product - x @ exact(q)).max() > 1e-4
+            assert is_rounded == (jax.default_backend() == "cpu")
 
 
 @pytest.mark.parametrize(

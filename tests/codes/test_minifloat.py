@@ -33,6 +33,8 @@ def boundaries(name):
 
 
 def assert_encodes(actual, x, name, saturate):
+    if name == "float8_e8m0fnu" and ml_dtypes.__version__.startswith(("0.5.", "0.6.")):
+        pytest.skip("before 0.7, ml_dtypes rounds every float32 subnormal above 2**-127 up")
     values, x = code_points(name)[1], x.astype(np.float32)
     if saturate:
         largest = values[np.isfinite(values)].max()

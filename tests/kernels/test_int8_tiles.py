@@ -13,6 +13,8 @@ from jaxq.kernels.tiles.int8 import int8_tiles
 from jaxq.kernels.tiles.outliers import round_rows
 from jaxq.kernels.tiles.plain import Tiling
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU runs them")
+
 TILING = Tiling(rows=40, size=64, parts=1, precision=lax.Precision.HIGHEST)
 product = jax.jit(functools.partial(int8_tiles, tiling=TILING, fallback=TILING._replace(size=32)))
 

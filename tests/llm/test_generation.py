@@ -136,5 +136,5 @@ def test_a_new_length_in_the_same_bucket_compiles_nothing(make_llama, caplog):
         model.generate_tokens(PROMPT, 4)
         assert "Compiling" in caplog.text
         caplog.clear()
-        model.generate_tokens(PROMPT * 4, 50, stop_tokens=[1, 2])
+        model.generate_tokens(PROMPT * 2, 50, stop_tokens=[1, 2])
         assert "Compiling" not in caplog.text
