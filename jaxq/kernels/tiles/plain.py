@@ -194,6 +194,7 @@ def multiply(
     a, b = widened(a), widened(b)
     dtype = result_dtype(a.dtype)
     if tiling.precision == lax.Precision.HIGHEST and any(size % 16 for size in b.shape[-2:]):
-        # On a GPU, JAX 0.11.2 doubles some ragged int8 products, such as [5, 70] @ [70, 3].
+        # Accelerators ask for this precision. On a GPU, JAX 0.11.2 doubles the result of some
+        # ragged int8 products, such as [5, 70] @ [70, 3].
         a, b = a.astype(dtype), b.astype(dtype)
     return product(a, b, precision=tiling.precision, preferred_element_type=dtype)
