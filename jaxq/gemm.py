@@ -40,15 +40,17 @@ class _Sums(NamedTuple):
     b: Any
 
 
-def float_product(a: QuantizedTensor, b: QuantizedTensor, dtype: Any, is_last: bool) -> jax.Array:
-    """`a @ b` in float32, for a result of `dtype`. It may be in that, if it `is_last` step."""
+def float_product(a: QuantizedTensor, b: QuantizedTensor, dtype: Any, has_bias: bool) -> jax.Array:
+    """`a @ b` in float32, on its way to `dtype`. Without a bias, a kernel may cast it."""
     if has_hopper():
         from jaxq.kernels.hopper.products import fits_pair, pair_dot
 
         if fits_pair(a, b, dtype):
-            return with_shortcut(_as_dtype, pair_dot, a, b, dtype=dtype if is_last else jnp.float32)
+            return with_shortcut(
+                _as_dtype, pair_dot, a, b, dtype=jnp.float32 if has_bias else dtype
+            )
     if a.size > b.size:
-        return turned(functools.partial(float_product, dtype=dtype, is_last=is_last), a, b)
+        return turned(functools.partial(float_product, dtype=dtype, has_bias=has_bias), a, b)
     return _in_float32(a, b)
 
 

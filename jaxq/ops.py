@@ -177,7 +177,7 @@ def _product(
         dtype = result.dtype if bias is None else _float_dtype([result])
     elif not floats:
         dtype = _float_dtype([a, b]) if dtype is None else dtype
-        result = gemm.float_product(a, b, dtype, is_last=bias is None)
+        result = gemm.float_product(a, b, dtype, has_bias=bias is not None)
     else:
         own = _float_dtype(floats)
         dtype = own if dtype is None else dtype
