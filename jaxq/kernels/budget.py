@@ -1,14 +1,13 @@
 """How much a kernel takes on at once, so that its temporaries stay small."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxq.kernels.loops import Index, after_prefetching, cut, in_pieces, paste, tie
-from jaxq.kernels.rows.strips import Slab
 from jaxq.kernels.sums import STREAMS, largest_divisor
 from jaxq.kernels.tiles.plain import FEW_ROWS, VECTOR, Tiling, cut_columns, empty_result
 from jaxq.tensors.tensor import QuantizedTensor
@@ -33,6 +32,14 @@ _REUSED_BYTES = 36 << 20
 _SLAB_BYTES = 3 << 20
 _FEWEST_RUNS, _MOST_RUNS = 6, 64
 _REGISTERS = 32
+
+
+class Slab(NamedTuple):
+    """What one loop of `by_strips` takes: at most `runs` runs of `span` blocks, and at most `columns`."""
+
+    span: int
+    runs: int
+    columns: int
 
 
 def is_small(q: QuantizedTensor, few_weights: int = _FEW_WEIGHTS_A_VALUE) -> bool:

@@ -9,12 +9,13 @@ import pytest
 from jax import lax
 
 import jaxq
+from jaxq.kernels.budget import Slab
 from jaxq.kernels.reference import reference_dot
 from jaxq.kernels.rows.blocks import in_half_blocks
 from jaxq.kernels.rows.floats import float_rows
 from jaxq.kernels.rows.integers import int32_rows, rounded_rows
 from jaxq.kernels.rows.lookup import lookup_row
-from jaxq.kernels.rows.strips import Slab, by_strips
+from jaxq.kernels.rows.strips import by_strips
 from jaxq.kernels.sums import largest_divisor
 from jaxq.kernels.tiles.across import across_groups
 from jaxq.kernels.tiles.plain import Tiling, by_columns, by_depth

@@ -11,13 +11,14 @@ floats go in and out as two 16-bit halves, and the arithmetic in between gets 51
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxq.codes.formats import TableFormat
+from jaxq.kernels.budget import Slab
 from jaxq.kernels.fields import aligned
 from jaxq.kernels.loops import Index, cut, in_pieces, own_loop, paste
 from jaxq.kernels.sums import add
@@ -27,14 +28,6 @@ from jaxq.tensors.tensor import QuantizedTensor
 
 # With fewer, other kernels end before a second thread wakes. Tables take them longer to decode.
 _FEWEST_WEIGHTS, _FEWEST_TABLE_WEIGHTS = 150_000, 70_000
-
-
-class Slab(NamedTuple):
-    """What one loop takes: at most `runs` runs of `span` blocks, and at most `columns`."""
-
-    span: int
-    runs: int
-    columns: int
 
 
 def fits_strips(q: QuantizedTensor) -> bool:
