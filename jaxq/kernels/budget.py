@@ -35,7 +35,7 @@ _REGISTERS = 32
 
 
 class Slab(NamedTuple):
-    """What one loop of `by_strips` takes: at most `runs` runs of `span` blocks, and at most `columns`."""
+    """The most that one loop of `by_strips` takes: `runs` runs of `span` blocks, and `columns`."""
 
     span: int
     runs: int
