@@ -19,13 +19,13 @@ from jaxq.kernels.hopper.weights import (
     as_codes,
     as_values,
 )
+from jaxq.kernels.tiles.int8 import LONGEST_DEPTH
 from jaxq.tensors.grid import Grid, apply_grid
 from jaxq.tensors.layout import Layout
 from jaxq.tensors.scaling import Scaling
 from jaxq.tensors.tensor import QuantizedTensor, plain_grid
 
 _BYTE_DTYPES = {FORMATS[name]: jnp.dtype(name) for name in ("int8", "float8_e4m3fn", "float8_e5m2")}
-_LONGEST_INT32_SUM = 2**31 // 128**2 - 1
 _LARGEST_BFLOAT16_INTEGER = 256
 
 
@@ -57,7 +57,7 @@ def fits_pair(a: QuantizedTensor, b: QuantizedTensor, dtype: Any) -> bool:
         return False
     integers = [isinstance(q.format, IntFormat) for q in (a, b)]
     if all(integers):
-        return len(b) <= _LONGEST_INT32_SUM and jnp.dtype(dtype).itemsize in (2, 4)
+        return len(b) <= LONGEST_DEPTH and jnp.dtype(dtype).itemsize in (2, 4)
     return not any(integers) and dtype == jnp.bfloat16  # Sums of FP8 keep about 14 bits.
 
 
